@@ -1,0 +1,1 @@
+"""Run each tool call in a fresh, confined Linux worker."""

@@ -1,0 +1,1 @@
+"""One module for each kernel mechanism. Shared by every process."""

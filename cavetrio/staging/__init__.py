@@ -1,0 +1,1 @@
+"""Finds the sources and the interpreter that workers may read, without running them. Runs in the host."""

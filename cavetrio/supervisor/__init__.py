@@ -1,0 +1,1 @@
+"""Owns every call. Runs in the host, on trio, and is trusted."""

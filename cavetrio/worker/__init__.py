@@ -1,0 +1,1 @@
+"""Runs inside the confinement, beside tool code. Nothing that it sends is trusted."""
