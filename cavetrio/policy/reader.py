@@ -1,0 +1,223 @@
+"""Reads one policy document into a layer: the changes that it makes to the rules beneath it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeVar
+
+import attrs
+
+from . import entries, values
+from .document import Items, Node, Scalar, Table, is_blank
+from .keys import DOCUMENT_KEYS, KEYS, SECTION_KEYS, TOP_LEVEL_ONLY
+from .model import Credential, Origin, Rule, Rules
+from .problems import Mistake, Problems, closest
+
+T = TypeVar("T")
+
+
+@attrs.define
+class Section:
+    """For each field of `Rules` that was written, how its new value follows from the inherited one."""
+
+    origin: Origin
+    changes: list[tuple[str, Callable[[Any], Any]]] = attrs.Factory(list)
+    origins: dict[str, Origin] = attrs.Factory(dict)
+
+    def apply(self, rules: Rules) -> Rules:
+        changed: dict[str, Any] = {"origins": {**rules.origins, **self.origins}}
+        for field, change in self.changes:
+            changed[field] = change(changed.get(field, getattr(rules, field)))
+        return attrs.evolve(rules, **changed)
+
+
+@attrs.frozen
+class Layer:
+    extends: list[Node]
+    base: Section
+    commands: Section
+    sessions: Section
+    tools: dict[str, Section]
+
+
+@attrs.frozen
+class Reader:
+    """Notes each mistake and goes on, so that one run finds them all. Paths start at `folder`."""
+
+    folder: str
+    problems: Problems
+
+    def layer(self, root: Node) -> Layer:
+        top = self.table(root, DOCUMENT_KEYS)
+        nothing = Table([], root.origin)
+        extends = top.pop("extends", Items([], root.origin))
+        commands, sessions, tools = (top.pop(key, nothing) for key in ("commands", "sessions", "tools"))
+        return Layer(
+            extends.items if isinstance(extends, Items) else [extends],
+            self._section(top, root.origin, top_level=True),
+            self._section(self.table(commands, SECTION_KEYS), commands.origin),
+            self._section(self.table(sessions, SECTION_KEYS), sessions.origin),
+            {
+                key.text: self._section(self.table(node, SECTION_KEYS), key.origin)
+                for key, node in self.pairs(tools, "write each tool's name, and its settings under it")
+            },
+        )
+
+    def pairs(self, node: Node, suggestion: str) -> list[tuple[Scalar, Node]]:
+        """The entries of a mapping, less the repeated ones."""
+        found: dict[str, tuple[Scalar, Node]] = {}
+        with self.problems.noting():
+            if not isinstance(node, Table) and not is_blank(node):
+                raise values.expected("a mapping", node, suggestion)
+        for key, value in node.entries if isinstance(node, Table) else ():
+            if key.text == "<<":
+                self.problems.add(key.origin, "YAML 1.2 has no merge key", "share settings with `extends`")
+            elif key.text in found:
+                first = found[key.text][0].origin
+                self.problems.add(key.origin, f"{key.text!r} is repeated", f"join it with the one at {first}")
+            else:
+                found[key.text] = key, value
+        return list(found.values())
+
+    def table(self, node: Node, known: Collection[str]) -> dict[str, Node]:
+        """The entries of a mapping whose keys are fixed."""
+        found = {}
+        for key, value in self.pairs(node, f"write KEY: VALUE under it; the keys are {', '.join(known)}"):
+            if key.text in known:
+                found[key.text] = value
+            else:
+                self.problems.add(key.origin, f"unknown key {values.describe(key)}", _advice(key.text, known))
+        return found
+
+    def items(self, node: Node, read: Callable[[Node], T]) -> tuple[T, ...]:
+        if not isinstance(node, Items) and not is_blank(node):
+            single = isinstance(node, Scalar) and re.fullmatch(r"[^-\s\"][^\s\"]{0,80}", node.text)
+            suggestion = (
+                f'write ["{single[0]}"]' if single else "write [a, b], or a dash and a space before each"
+            )
+            raise values.expected("a list", node, suggestion)
+        found = []
+        for item in node.items if isinstance(node, Items) else ():
+            with self.problems.noting():
+                found.append(read(item))
+        return tuple(dict.fromkeys(found))
+
+    def _section(self, table: dict[str, Node], origin: Origin, top_level: bool = False) -> Section:
+        section = Section(origin)
+        for name, node in table.items():
+            with self.problems.noting():
+                settings = {name: node}
+                if name == "network" and not entries.has_destinations(node):
+                    section.changes.append(("network", lambda _: ()))
+                    section.origins["network"] = node.origin
+                    continue
+                if name not in KEYS:
+                    known = [key.partition(".")[2] for key in KEYS if key.startswith(f"{name}.")]
+                    settings = {f"{name}.{key}": value for key, value in self.table(node, known).items()}
+                for key, value in settings.items():
+                    with self.problems.noting():
+                        if key in TOP_LEVEL_ONLY and not top_level:
+                            message = f"`{key}` holds for the whole sandbox"
+                            raise Mistake(value.origin, message, "move it to the top level")
+                        section.changes.append((KEYS[key].field, self._change(key, value, section)))
+        return section
+
+    def _change(self, key: str, node: Node, section: Section) -> Callable[[Any], Any]:
+        kind = KEYS[key].kind
+        if KEYS[key].is_list:
+            return self._list_change(key, node)
+        if kind == "variables":
+            return self._variables(node, section)
+        if kind == "credentials":
+            return self._credentials(node)
+        section.origins[key] = node.origin
+        if kind == "program" and not isinstance(node, Scalar):
+            change = self._list_change(key, node)
+            return lambda old: change(() if isinstance(old, bool) else old)
+        if kind == "program" and values.as_boolean(node) is None:
+            raise values.expected("true, false or a list of programs", node, "write true, false or [git, sh]")
+        value = _SCALARS[kind](node)
+        if key.startswith("limits."):
+            return partial(attrs.evolve, **{key.removeprefix("limits."): value})
+        return lambda _: value
+
+    def _list_change(self, key: str, node: Node) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        read = partial(self._entry, KEYS[key].kind)
+        if key == "network.allow":
+            entries.refuse_everything(node)
+        if not (isinstance(node, Table) and [name.text for name, _ in node.entries] == ["only"]):
+            added = self.items(node, read)
+            return lambda old: tuple(dict.fromkeys(old + added)) if old else added
+        if key.endswith(".deny"):
+            raise Mistake(node.origin, "a deny is never taken back", "write a plain list, which adds to it")
+        only = self.items(node.entries[0][1], read)
+        return lambda _: only
+
+    def _entry(self, kind: str, node: Node) -> object:
+        match kind:
+            case "destination":
+                return entries.destination(self, node)
+            case "syscall":
+                return entries.syscall(self, node)
+            case "guard":
+                return Rule(values.pattern(node, self.folder), node.origin)
+            case "glob":
+                return Rule(values.pattern(node, self.folder, anywhere=False), node.origin)
+            case "module":
+                return Rule(values.module(node), node.origin)
+            case "program":
+                return Rule(values.program(node, self.folder), node.origin)
+        return Rule(values.path(node, self.folder), node.origin)
+
+    def _variables(self, node: Node, section: Section) -> Callable[[Any], Any]:
+        written = {}
+        for key, value in self.pairs(node, "write NAME: value under it"):
+            with self.problems.noting():
+                name = values.variable_name(key)
+                written[name] = values.variable_value(value)
+                section.origins[f"env.{name}"] = key.origin
+        return lambda old: tuple(sorted((dict(old) | written).items()))
+
+    def _credentials(self, node: Node) -> Callable[[Any], Any]:
+        written = {}
+        for key, value in self.pairs(node, "write NAME: {host: api.example.com} under it"):
+            with self.problems.noting():
+                written[key.text] = entries.credential_fields(self, key, value)
+
+        def change(old: tuple[Credential, ...]) -> tuple[Credential, ...]:
+            merged = {credential.name: credential for credential in old}
+            for name, fields in written.items():
+                inherited = merged.pop(name, None)
+                if fields is None:
+                    continue
+                if inherited is None or inherited.expose != fields["expose"]:
+                    inherited = Credential(name)
+                merged[name] = attrs.evolve(inherited, **fields)
+            return tuple(merged[name] for name in sorted(merged))
+
+        return change
+
+
+_SCALARS: dict[str, Callable[[Node], object]] = {
+    "boolean": values.boolean,
+    "program": values.boolean,
+    "duration": values.duration,
+    "size": values.size,
+    "count": values.count,
+    "isolation": partial(values.choice, options=("auto", "namespaces", "landlock")),
+}
+
+
+def _advice(key: str, known: Collection[str]) -> str:
+    if ":" in key:
+        return "put a space after the colon"
+    if key in KEYS and "." in key:
+        return "write {}: {{{}: ...}}".format(*key.split("."))
+    if homes := [dotted.partition(".")[0] for dotted in KEYS if dotted.endswith(f".{key}")]:
+        return f"it belongs under {' or '.join(f'`{home}`' for home in homes)}; check the indentation"
+    if key in DOCUMENT_KEYS:
+        return "it belongs at the top level; check the indentation"
+    match = closest(key, known)
+    return f"did you mean `{match}`?" if match else f"the keys here are {', '.join(known)}"
