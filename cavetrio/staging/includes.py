@@ -1,0 +1,105 @@
+"""Finds the files that are staged besides the import graph: `sources.include` and package data."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from ..errors import PolicyError
+from ..policy.guards import is_default_secret
+from ..policy.model import Rule
+from .files import Files, escape
+
+MAX_PACKAGE_DATA_BYTES = 16 << 20
+
+_ESCAPED = re.compile(r"\[([*?[])\]")
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages"})
+
+
+def included_files(rule: Rule, files: Files) -> list[tuple[str, bool]]:
+    """Each file that `rule` matches, and whether the rule names it exactly."""
+    parts = rule.value.split("/")
+    fixed = next((index for index, part in enumerate(parts) if _is_wild(part)), len(parts))
+    spelt = _ESCAPED.sub(r"\1", "/".join(parts[:fixed])) or "/"
+    start = files.beneath_roots(spelt)
+    if start is None:
+        raise escape(f"{rule.origin}: sources.include {rule.value!r}", os.path.realpath(spelt), files.roots)
+    if fixed == len(parts) and not os.path.isdir(start) and os.path.lexists(start):
+        return [(start, True)]
+    found = sorted(path for path in set(_match(start, parts[fixed:] or ["**"])) if not _is_secret(path))
+    if not found:
+        raise PolicyError(
+            "cave_sandbox_profile_invalid",
+            f"{rule.origin}: sources.include {rule.value!r} matches no file",
+            "Paths start at the policy's folder. Wildcards leave out hidden and well-known secret files.",
+        )
+    return [(path, False) for path in found]
+
+
+def package_data(package: str) -> Iterator[str]:
+    """The files that are not code in a package's folder and its plain subfolders, relative to it."""
+    pending = [package]
+    while pending:
+        for entry in _entries(pending.pop()):
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                if _is_walked(entry) and not os.path.exists(f"{entry.path}/__init__.py"):
+                    pending.append(entry.path)
+            elif (
+                entry.is_file()
+                and not entry.name.endswith((".py", ".pyc", ".pyi"))
+                and entry.stat().st_size <= MAX_PACKAGE_DATA_BYTES
+                and not _is_secret(entry.path)
+            ):
+                yield entry.path[len(package) + 1 :]
+
+
+def _is_wild(part: str) -> bool:
+    return any(mark in _ESCAPED.sub("", part) for mark in "*?[")
+
+
+def _is_secret(path: str) -> bool:
+    return is_default_secret(path) or (os.path.islink(path) and is_default_secret(os.path.realpath(path)))
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:  # as a shell's glob does
+        return []
+
+
+def _is_walked(folder: os.DirEntry[str]) -> bool:
+    """Whether a wildcard enters this folder. Environments and caches are nobody's sources."""
+    marks = (os.path.join(folder.path, mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return folder.name not in (*_SKIPPED_FOLDERS, ".git") and not any(map(os.path.exists, marks))
+
+
+def _match(start: str, parts: list[str]) -> Iterator[str]:
+    """As in a shell, a wildcard does not match a leading dot, and `**` does not follow links to folders."""
+    if parts[-1] == "**":
+        parts = [*parts, "*"]
+    pending, seen = [(start, 0)], set()
+    while pending:
+        folder, index = state = pending.pop()
+        if state in seen:
+            continue
+        seen.add(state)
+        part = parts[index]
+        if part == "**":
+            pending.append((folder, index + 1))
+        for entry in _entries(folder):
+            if (entry.name.startswith(".") and not part.startswith(".")) or not fnmatchcase(entry.name, part):
+                continue
+            if part == "**":
+                if entry.is_dir(follow_symlinks=False) and _is_walked(entry):
+                    pending.append((entry.path, index))
+            elif index == len(parts) - 1:
+                if os.path.isfile(entry.path):
+                    yield entry.path
+            elif os.path.isdir(entry.path) and (not _is_wild(part) or _is_walked(entry)):
+                pending.append((entry.path, index + 1))
