@@ -1,0 +1,211 @@
+"""inotify, with one instance for the whole process: a user has few, and closing one blocks."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+import threading
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+MODIFY, ATTRIB, CLOSE_WRITE = 0x2, 0x4, 0x8
+MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
+IS_FOLDER = 0x4000_0000
+MOVED = MOVED_FROM | MOVED_TO
+REPLACED = MOVED | CREATE | DELETE
+_UNMOUNT, _OVERFLOW = 0x2000, 0x4000
+_ONLY_FOLDER, _MASK_ADD = 0x100_0000, 0x2000_0000
+
+_EVENT = struct.Struct("iIII")
+_LARGEST_EVENT = _EVENT.size + 256
+_READ_SIZE = 4096
+_MAX_PENDING = 100_000
+_DRAIN_EVERY = 512  # calls; each removed watch queues an event, and the kernel's queue is short
+
+# By statfs type. Changes made by another machine, a daemon or the kernel itself raise no event.
+_SILENT_FILESYSTEMS = {
+    0x6969: "nfs",
+    0x65735546: "fuse and virtiofs",
+    0x01021997: "9p",
+    0x517B: "smb",
+    0xFF534D42: "cifs",
+    0xFE534D42: "smb2",
+    0x00C36400: "ceph",
+    0x5346414F: "openafs",
+    0x6B414653: "afs",
+    0x73757245: "coda",
+    0x0BD00BD0: "lustre",
+    0x47504653: "gpfs",
+    0x19830326: "beegfs",
+    0x01161970: "gfs2",
+    0x7461636F: "ocfs2",
+    0x786F4256: "vboxsf",
+    0x7C7C6673: "prl_fs",
+    0x9FA0: "proc",
+}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _delivers_events(path: bytes) -> bool:
+    statfs = (ctypes.c_ulong * 32)()  # the type is the first field
+    return _libc.statfs(path, statfs) == 0 and statfs[0] & 0xFFFF_FFFF not in _SILENT_FILESYSTEMS
+
+
+class _Instance:
+    """The descriptor, opened when first needed, and who holds each watch. Use it under `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.fd = -1
+        self.holders: dict[int, set[Watcher[Any]]] = {}
+        self._calls = 0
+
+    def add(self, path: bytes, mask: int, holder: Watcher[Any]) -> int:
+        if self.fd < 0:
+            self.fd = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            if self.fd < 0:
+                raise OSError(errno.ENOSPC, "no inotify instance is left")
+        self._keep_up()
+        watch: int = _libc.inotify_add_watch(self.fd, path, mask | _ONLY_FOLDER | _MASK_ADD)
+        if watch < 0:
+            raise OSError(ctypes.get_errno(), "inotify_add_watch failed")
+        self.holders.setdefault(watch, set()).add(holder)
+        return watch
+
+    def release(self, watch: int, holder: Watcher[Any]) -> None:
+        self.holders[watch].discard(holder)
+        if not self.holders[watch]:
+            del self.holders[watch]
+            _libc.inotify_rm_watch(self.fd, watch)  # fails only if it went with its folder
+            self._keep_up()
+
+    def _keep_up(self) -> None:
+        self._calls += 1
+        if self._calls % _DRAIN_EVERY == 0:
+            self.drain()
+
+    def read(self) -> bool:
+        """Hand one batch of events to their watchers. True if that emptied the queue."""
+        try:
+            data = os.read(self.fd, _READ_SIZE) if self.fd >= 0 else b""
+        except BlockingIOError:
+            return True
+        offset = 0
+        while offset < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, offset)
+            offset += _EVENT.size + length
+            if mask & _OVERFLOW:
+                self.lose_all()
+            name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+            for holder in self.holders.get(watch, ()):
+                holder._receive(watch, name, mask)
+        return len(data) <= _READ_SIZE - _LARGEST_EVENT
+
+    def drain(self) -> None:
+        """Read all that was queued by now. The bound keeps a busy writer from holding us here."""
+        for _ in range(_MAX_PENDING * _EVENT.size // _READ_SIZE * 4):
+            if self.read():
+                return
+        self.lose_all()
+
+    def lose_all(self) -> None:
+        for holder in set().union(*self.holders.values()):
+            holder.lost = True
+
+
+_instance = _Instance()
+
+
+def _leave_instance_to_parent() -> None:
+    global _instance
+    if _instance.fd >= 0:
+        os.close(_instance.fd)
+    _instance = _Instance()
+
+
+os.register_at_fork(after_in_child=_leave_instance_to_parent)
+
+
+class Watcher(Generic[T]):
+    """One user's watches on folders. Events are collected for the listeners that it names."""
+
+    def __init__(self, *, exhausted: bool = False) -> None:
+        self.exhausted = exhausted  # watches or instances ran out; it holds none and tries no more
+        self.lost = False  # events were missed
+        self._instance = _instance
+        self._pending: dict[tuple[T, str], int] = {}
+        self._listeners: dict[int, dict[str | None, set[T]]] = {}
+        self._places: dict[T, set[tuple[int, str | None]]] = {}
+        self._devices: dict[int, bool] = {}
+
+    @property
+    def reliable(self) -> bool:
+        """Whether every change so far has been reported. A forked child's watcher never is."""
+        return not (self.lost or self.exhausted) and self._instance is _instance
+
+    def watch(self, folder: str, device: int, mask: int, listener: T, name: str | None = None) -> bool:
+        """Report changes to a folder's entries, or to the one with `name`. False if that cannot be done."""
+        path = os.fsencode(folder)
+        if device not in self._devices:
+            self._devices[device] = _delivers_events(path)
+        if self.exhausted or not self._devices[device]:
+            return False
+        try:
+            with self._instance.lock:
+                watch = self._instance.add(path, mask, self)
+                self._listeners.setdefault(watch, {}).setdefault(name, set()).add(listener)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                self.close()  # the user's other programs need watches too
+                self.exhausted = True
+            return False
+        self._places.setdefault(listener, set()).add((watch, name))
+        return True
+
+    def forget(self, listener: T) -> None:
+        for watch, name in self._places.pop(listener, ()):
+            with self._instance.lock:
+                names = self._listeners[watch]
+                names[name].discard(listener)
+                if not names[name]:
+                    del names[name]
+                if not names:
+                    del self._listeners[watch]
+                    self._instance.release(watch, self)
+
+    def close(self) -> None:
+        self.lost = True
+        if self._instance is _instance:
+            for listener in list(self._places):
+                self.forget(listener)
+
+    def take(self, *, block: bool) -> dict[tuple[T, str], int] | None:
+        """The events since the last call, merged by listener and name.
+
+        Without `block`, None if they cannot be had at once; they are then kept for the next call.
+        """
+        instance = self._instance
+        if instance is not _instance or not instance.lock.acquire(block):
+            return None
+        try:
+            if block:
+                instance.drain()
+            elif not instance.read() or len(self._pending) > _READ_SIZE // _EVENT.size:
+                return None
+            events, self._pending = self._pending, {}
+            return events
+        finally:
+            instance.lock.release()
+
+    def _receive(self, watch: int, name: str, mask: int) -> None:
+        if mask & _UNMOUNT or len(self._pending) > _MAX_PENDING:
+            self.lost = True
+        elif name:
+            names = self._listeners[watch]
+            for listener in (*names.get(None, ()), *names.get(name, ())):
+                self._pending[listener, name] = self._pending.get((listener, name), 0) | mask

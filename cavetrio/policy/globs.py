@@ -1,0 +1,157 @@
+"""The glob language, and a trie that matches any number of globs one path name at a time."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_CLASS = r"\[!?+\]?+[^\]/]*+\]"
+_WILDCARD = re.compile(rf"[*?]|{_CLASS}")
+_ESCAPED = re.compile(r"\[([*?\[])\]")
+_KEY_LENGTH = 3  # of the piece by which a glob like `*word*` is looked up
+
+
+def check_glob(text: str) -> None:
+    """Raise ValueError if `text` uses a form that would not mean here what it means elsewhere."""
+    if not text or "\0" in text:
+        raise ValueError("a pattern cannot be empty or hold a NUL character")
+    if text.startswith("!"):
+        raise ValueError("`!` negation is not supported; list only the paths to match")
+    if any(found.startswith(("[^", "[[:")) for found in _WILDCARD.findall(text)):
+        raise ValueError("write a set of characters as `[a-z0-9]`, and its opposite as `[!a-z0-9]`")
+    plain = re.sub(_CLASS, "?", text)
+    if "{" in plain or "}" in plain:
+        raise ValueError("braces are not supported; write a pattern for each choice, or `[{]` for a brace")
+    if "[" in plain:
+        raise ValueError("`[` is never closed; write `[[]` for the character itself")
+    if "\\" in plain:
+        raise ValueError("`\\` is not supported; separate names with `/`, and write `[*]` for a star")
+    if "!(" in plain or ("(" in plain and "|" in plain):
+        raise ValueError("`(a|b)` groups are not supported; write a pattern for each choice")
+    if any("**" in name and name != "**" for name in plain.split("/")):
+        raise ValueError("`**` must stand alone between slashes, as in `**/*.pem`")
+    if ".." in plain[len(re.split(r"[*?]", plain)[0]) :].split("/"):
+        raise ValueError("`..` cannot follow a wildcard")
+
+
+def split_glob(pattern: str) -> tuple[list[str], list[str]]:
+    """The plain names that a pattern starts with, unescaped, and the globs of the names after them."""
+    globs = [name for name in pattern.split("/") if name]
+    while globs and globs[-1] == "**":  # a folder covers all beneath it anyway
+        globs.pop()
+    names = []
+    for glob in globs:
+        if (name := _literal(glob)) is None:
+            break
+        names.append(name)
+    return names, globs[len(names) :]
+
+
+def _literal(glob: str) -> str | None:
+    if "[" not in glob:
+        return None if "*" in glob or "?" in glob else glob
+    return None if _WILDCARD.search(_ESCAPED.sub("_", glob)) else _ESCAPED.sub(r"\1", glob)
+
+
+class _Wildcards:
+    """Globs for one name, filed by a literal piece so that few are tried, or ever compiled."""
+
+    def __init__(self) -> None:
+        self._ends: dict[tuple[int, int | None], dict[str, list[str]]] = {}
+        self._middles: dict[str, list[str]] = {}
+        self._compiled: dict[str, Callable[[str], object]] = {}
+
+    def add(self, glob: str) -> None:
+        pieces = _WILDCARD.split(glob)
+        first, last, longest = pieces[0], pieces[-1], max(pieces, key=len)
+        if len(longest) >= _KEY_LENGTH > max(len(first), len(last)):
+            keys = (longest[at : at + _KEY_LENGTH] for at in range(len(longest) - _KEY_LENGTH + 1))
+            rarest = min(keys, key=lambda key: len(self._middles.get(key, ())))
+            self._middles.setdefault(rarest, []).append(glob)
+        elif len(last) > len(first):
+            self._file((-len(last), None), last, glob)
+        else:
+            self._file((0, len(first)), first, glob)
+        if "[" in glob:  # web frameworks name folders `[id]`, and authors paste such paths
+            self._file((0, None), glob, glob)
+
+    def _file(self, span: tuple[int, int | None], piece: str, glob: str) -> None:
+        self._ends.setdefault(span, {}).setdefault(piece, []).append(glob)
+
+    def matching(self, names: Collection[str]) -> list[tuple[str, str]]:
+        """Each name, with each glob that it matches."""
+        likely = [
+            (name, table[name[start:stop]])
+            for (start, stop), table in self._ends.items()
+            for name in names
+            if name[start:stop] in table
+        ]
+        if middles := self._middles:
+            likely += [
+                (name, middles[key])
+                for name in names
+                for at in range(len(name) - _KEY_LENGTH + 1)
+                if (key := name[at : at + _KEY_LENGTH]) in middles
+            ]
+        return [(name, glob) for name, globs in likely for glob in globs if self._matches(name, glob)]
+
+    def _matches(self, name: str, glob: str) -> bool:
+        if glob not in self._compiled:
+            # `translate` makes each star an atomic group, so matching does not backtrack.
+            self._compiled[glob] = re.compile(fnmatch.translate(glob)).match
+        return name == glob or bool(self._compiled[glob](name))
+
+
+class Node(Generic[T]):
+    """A place in the trie: the values of the patterns that end here, and the ways on."""
+
+    __slots__ = ("_globs", "_names", "_wildcards", "anywhere", "repeats", "values")
+
+    def __init__(self, *, repeats: bool = False) -> None:
+        self.values: tuple[T, ...] = ()
+        self.repeats = repeats  # this node is a `**`, and stays in play at every depth
+        self.anywhere: Node[T] | None = None  # the `**` that follows this node
+        self._names: dict[str, Node[T]] = {}
+        self._globs: dict[str, Node[T]] = {}
+        self._wildcards: _Wildcards | None = None
+
+    def add(self, names: Iterable[str], globs: Iterable[str], value: T) -> None:
+        """Add a pattern in the form that `split_glob` gives."""
+        node = self
+        for name in names:
+            node = node._named(name)
+        for glob in globs:
+            node = node._globbed(glob)
+        node.values += (value,)
+
+    def _named(self, name: str) -> Node[T]:
+        return self._names.get(name) or self._names.setdefault(name, Node())
+
+    def _globbed(self, glob: str) -> Node[T]:
+        if glob == "**":
+            if self.repeats:
+                return self
+            self.anywhere = self.anywhere or Node(repeats=True)
+            return self.anywhere
+        if (name := _literal(glob)) is not None:
+            return self._named(name)
+        if glob not in self._globs:
+            self._wildcards = self._wildcards or _Wildcards()
+            self._wildcards.add(glob)
+            self._globs[glob] = Node()
+        return self._globs[glob]
+
+    @property
+    def leads_on(self) -> bool:
+        return bool(self._names or self._globs)
+
+    def follow(self, names: Collection[str]) -> list[tuple[str, Node[T]]]:
+        """Each of `names` that leads on from here, with where to. Takes a whole folder, for speed."""
+        found = [(name, self._names[name]) for name in self._names.keys() & names]
+        if self._wildcards:
+            found += [(name, self._globs[glob]) for name, glob in self._wildcards.matching(names)]
+        return found

@@ -1,0 +1,242 @@
+"""Which paths `filesystem.deny`, `filesystem.read_only` and their defaults apply to."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import attrs
+
+from . import guard_defaults as defaults
+from .globs import Node, check_glob, split_glob
+from .model import Origin, Rule, Rules
+
+__all__ = ["Guards", "check_glob", "compile_guards", "is_default_secret"]
+
+Verdict = tuple[Literal["deny", "read_only"], Rule]
+_MAX_LINKS = 40  # the kernel follows no more in one path
+
+
+class _Kind(enum.IntEnum):
+    DENY = enum.auto()
+    SECRET = enum.auto()  # denied by default
+    READ_ONLY = enum.auto()
+    PROTECTED = enum.auto()  # read-only by default
+
+
+class _Guard(NamedTuple):
+    kind: _Kind
+    rule: Rule
+    names: tuple[str, ...]
+    globs: tuple[str, ...] = ()
+    files_only: bool = False
+
+    def applies(self, name: str, is_folder: bool) -> bool:
+        if not self.files_only:
+            return True
+        is_public = name in defaults.PUBLIC_NAMES or defaults.PUBLIC_WORDS & {*re.split(r"[._-]", name)}
+        return not is_folder and not is_public
+
+
+# Patterns matched so far, each with the length of the leading part of the path that it does not depend on.
+Matches = Mapping[Node[_Guard], int]
+
+
+class Alias(NamedTuple):
+    """A symlink's target, which is judged by the link's name and matches."""
+
+    target: str
+    name: str
+    matches: Matches
+
+
+class Scope(NamedTuple):
+    """What holds at one path, and what may yet match beneath it."""
+
+    pending: Matches
+    held: Mapping[_Kind, Rule]
+    verdict: Verdict | None = None
+    free: int = 0  # ancestors whose paths are no longer than this can be renamed with no effect on it
+    spared: bool = False
+    lifted: bool = False  # a default matches here, but this very path is granted
+
+    @property
+    def denies_beneath(self) -> bool:
+        return _Kind.DENY in self.held or _Kind.SECRET in self.held
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above an absolute path, innermost first."""
+    while path != "/":
+        path = path.rpartition("/")[0] or "/"
+        yield path
+
+
+def _read_link(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
+
+
+def trace(path: str, read_link: Callable[[str], str | None] = _read_link) -> Iterator[tuple[str, list[str]]]:
+    """Resolve `path`, yielding each real path before it is looked at, with the names left, last first.
+
+    The final item is the resolved path, which need not exist.
+    """
+    here, left, links = "", path.split("/")[::-1], 0
+    while left and links <= _MAX_LINKS:
+        name = left.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            yield (step := f"{here}/{name}"), left
+            if (target := read_link(step)) is None:
+                here = step
+            else:
+                here = "" if target.startswith("/") else here
+                left += target.split("/")[::-1]
+                links += 1
+    yield (here or "/") if links <= _MAX_LINKS else step, []
+
+
+@attrs.frozen(cache_hash=True)
+class Guards:
+    """Compiled `deny` and `read_only` rules. Make one with `compile_guards`."""
+
+    _guards: tuple[_Guard, ...] = attrs.field(repr=False)
+    _granted: frozenset[str]
+    _writable: frozenset[str]
+    _spared: frozenset[str]
+    _trie: Node[_Guard] = attrs.field(init=False, eq=False, repr=False, factory=Node)
+    _above_granted: set[str] = attrs.field(init=False, eq=False, repr=False, factory=set)
+    _above_spared: set[str] = attrs.field(init=False, eq=False, repr=False, factory=set)
+
+    def __attrs_post_init__(self) -> None:
+        for guard in self._guards:
+            self._trie.add(guard.names, guard.globs, guard)
+        self._above_granted.update(*map(ancestors, self._granted))
+        self._above_spared.update(*map(ancestors, self._spared))
+
+    def verdict(self, real_path: str) -> Verdict | None:
+        """Whether the path is denied or read-only, itself or through a folder above it, and by which rule."""
+        return self.scope_at(real_path, os.path.isdir(real_path)).verdict
+
+    def scope_at(self, path: str, is_folder: bool, via: Alias | None = None) -> Scope:
+        """The scope of a real path. With `via`, only what a link's matches mean for its target counts."""
+        via = via or Alias("/", "", {self._trie: 0})
+        scope = Scope({}, {})
+        for step in [path, *ancestors(path)][::-1]:
+            folder, name = os.path.split(step)
+            if step == via.target:
+                name, matches = via.name, via.matches
+            else:
+                matches = self.match(scope, folder, (name,)).get(name, {})
+            scope = self.enter(scope, step, name, is_folder or step != path, matches)
+        return scope
+
+    def match(self, scope: Scope, folder: str, names: Collection[str]) -> dict[str, dict[Node[_Guard], int]]:
+        """Those of a folder's names that take some pattern a step further."""
+        found: dict[str, dict[Node[_Guard], int]] = {}
+        for node, free in scope.pending.items():
+            if node is self._trie.anywhere:
+                free = len(folder)
+            for name, reached in node.follow(names):
+                found.setdefault(name, {})[reached] = free
+        return found
+
+    def enter(self, outer: Scope, path: str, name: str, is_folder: bool, matches: Matches) -> Scope:
+        """The scope of `path`, from that of its folder and from what its `name` matches there."""
+        if outer.spared:
+            return outer
+        pending = {node: free for node, free in outer.pending.items() if node.repeats}
+        held = dict(outer.held)
+        free = outer.free if held else len(path)
+        for node, node_free in matches.items():
+            if node.leads_on:
+                pending[node] = node_free
+            if node.anywhere:
+                pending.setdefault(node.anywhere, node_free)
+            for guard in node.values:
+                if guard.applies(name, is_folder):
+                    held.setdefault(guard.kind, guard.rule)
+                    free = min(free, node_free)
+
+        if path in self._spared:
+            library = None if path in self._writable else Rule(path, Origin("interpreter"))
+            rule = held.get(_Kind.READ_ONLY, library)
+            return Scope({}, {}, ("read_only", rule) if rule else None, spared=True)
+        count = len(held)
+        if path in self._granted:
+            held.pop(_Kind.SECRET, None)
+        if path in self._writable:
+            held.pop(_Kind.PROTECTED, None)
+        verdict = self._judge(path, held) if held else None
+        return Scope(pending, held, verdict, free, lifted=len(held) < count)
+
+    def _judge(self, path: str, held: Mapping[_Kind, Rule]) -> Verdict:
+        kind = min(held)
+        # A denied folder on the way to an exception cannot be hidden whole. Its other entries are.
+        is_passage = path in self._above_spared or (kind is _Kind.SECRET and path in self._above_granted)
+        return "deny" if kind <= _Kind.SECRET and not is_passage else "read_only", held[kind]
+
+
+def compile_guards(rules: Rules, *, protected: Iterable[str], spared: Iterable[str]) -> Guards:
+    """Compile the written rules and the defaults.
+
+    `protected` are further real paths that are read-only by default. `spared` are the interpreter's
+    library folders, which are never denied, and are read-only unless granted for writing themselves.
+    """
+    read_link = functools.cache(_read_link)
+
+    def spellings(path: str) -> list[tuple[str, ...]]:
+        """The path's names as resolved, and as they stand at each symlink on the way."""
+        found = [
+            (*step.split("/"), *reversed(left))
+            for step, left in trace(path, read_link)
+            if not left or (read_link(step) is not None and ".." not in left)
+        ]
+        return [tuple(name for name in names if name not in ("", ".")) for names in dict.fromkeys(found)]
+
+    def paths(written: Iterable[str]) -> frozenset[str]:
+        return frozenset("/" + "/".join(names) for path in written for names in spellings(path))
+
+    guards = []
+    for kind, written in ((_Kind.DENY, rules.deny), (_Kind.READ_ONLY, rules.read_only)):
+        for rule in written:
+            prefix, globs = split_glob(rule.value)
+            guards += [_Guard(kind, rule, names, tuple(globs)) for names in spellings("/".join(prefix))]
+    guards += _default_guards()
+    guards += [_Guard(_Kind.PROTECTED, Rule(path), (*path.split("/")[1:],)) for path in sorted({*protected})]
+    writable = paths(rule.value for rule in rules.write)
+    return Guards(tuple(guards), paths(rule.value for rule in rules.read) | writable, writable, paths(spared))
+
+
+def _default_guards() -> list[_Guard]:
+    return [
+        _Guard(kind, Rule(f"/**/{glob}"), (), ("**", *glob.split("/")), files_only)
+        for kind, table, files_only in (
+            (_Kind.SECRET, defaults.SECRETS, False),
+            (_Kind.SECRET, defaults.ENV_FILES, True),
+            (_Kind.PROTECTED, defaults.RUN_BY_HOST, False),
+            (_Kind.PROTECTED, defaults.POINTER_FILES, True),
+        )
+        for glob in table
+    ]
+
+
+@functools.cache
+def _defaults_alone() -> Guards:
+    return compile_guards(Rules(), protected=(), spared=())
+
+
+def is_default_secret(path: str | os.PathLike[str]) -> bool:
+    """Whether the defaults deny this path, itself or through a folder that it names."""
+    scope = _defaults_alone().scope_at(
+        os.path.normpath("/" + os.fspath(path).lstrip("/")), os.path.isdir(path)
+    )
+    return scope.verdict is not None and scope.verdict[0] == "deny"

@@ -1,0 +1,308 @@
+"""The walk behind `GuardIndex`: the folders of the granted trees, watched, and the guarded paths in them.
+
+A symlink that takes a pattern further starts a walk of its own at its target, with that pattern alone.
+So what one walk finds never depends on another, and dropping the link drops just what it caused.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from ..errors import CallRefused
+from ..linux import inotify
+from ..policy.guards import Alias, Guards, Matches, Scope, ancestors, trace
+
+# A folder with a longer path is hidden. This leaves room, under PATH_MAX, for a name and a new root.
+MAX_FOLDER_PATH = 3072
+MAX_LINKS = 20_000
+
+_ENTRIES = inotify.REPLACED | inotify.ATTRIB
+_CONTENTS = inotify.MODIFY | inotify.CLOSE_WRITE
+_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_NO_SCOPE = Scope({}, {})
+
+Mark = Literal["hidden", "read_only", "writable", "pinned"]
+
+
+class Abandoned(Exception):
+    """The index was closed during the walk."""
+
+
+def too_many(what: str, limit: int, example: str) -> CallRefused:
+    return CallRefused(
+        "cave_sandbox_guard_limit",
+        f"filesystem.deny, read_only and their defaults match over {limit:,} {what}, such as {example!r}",
+        "Name the folders that hold them rather than each file, grant less, or remove the files.",
+    )
+
+
+def lstat(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
+
+
+def _probe(path: str) -> tuple[int, ...] | None:
+    """Stands in for the events of one entry, where its folder cannot be watched."""
+    if (found := lstat(path)) is None:
+        return None
+    return found.st_dev, found.st_ino, found.st_mode, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns
+
+
+class Entry:
+    """A folder, or another path of interest. Ordinary files have none."""
+
+    __slots__ = ("alive", "children", "listed", "parent", "path", "scope", "via", "writable")
+
+    def __init__(self, path: str, parent: Entry | None, scope: Scope, writable: bool) -> None:
+        self.path = path
+        self.parent = parent
+        self.scope = scope
+        self.writable = writable
+        self.via: Link | None = parent if isinstance(parent, Link) else parent and parent.via
+        self.children: dict[str, Entry] = {}  # by path
+        self.listed: bool | None = None  # None if there was no need to try
+        self.alive = True
+
+    def paths_named(self, name: str) -> list[str]:
+        """What an event for this listener may be about."""
+        return [os.path.join(self.path, name) if self.listed else self.path]
+
+
+class Link(Entry):
+    """Where a walk starts: a tree's root, or a symlink that brings its `matches` to its target."""
+
+    __slots__ = ("matches", "steps")
+
+    def __init__(self, path: str, parent: Entry | None, matches: Matches | None) -> None:
+        super().__init__(path, parent, _NO_SCOPE, False)
+        self.matches = matches
+        self.steps: list[str] = []  # the paths that lead to the target
+
+    def paths_named(self, name: str) -> list[str]:
+        return [step for step in self.steps if step.endswith("/" + name)]
+
+
+class Walk:
+    def __init__(
+        self, guards: Guards, trees: Mapping[str, bool], abandoned: Callable[[], bool], *, blind: bool
+    ) -> None:
+        self.watcher: inotify.Watcher[Entry] = inotify.Watcher(exhausted=blind)
+        self.marks: dict[Entry, Mark] = {}
+        self.polled: set[Entry] = set()  # folders that deliver no events
+        self.changed = True  # set when marks may have changed; the reader clears it
+        self._guards = guards
+        self._trees = trees
+        self._abandoned = abandoned
+        self._probes: dict[Entry, dict[str, tuple[int, ...] | None]] = {}
+        self._links = 0
+        self._queue: list[tuple[Entry, bool]] = []  # to list or follow, and whether a folder above is polled
+        self._roots = [path for path in trees if trees.keys().isdisjoint(ancestors(path))]
+        self._above_trees = {folder for path in trees for folder in ancestors(path)}
+
+    def start(self) -> None:
+        self._queue += [(Link(root, None, None), False) for root in self._roots]
+        self._work()
+
+    def is_writable(self, path: str) -> bool:
+        return any(self._trees.get(folder) for folder in (path, *ancestors(path)))
+
+    def stale(self) -> list[Entry]:
+        """The entries to redo although no event says so."""
+        moved = [link for link, seen in self._probes.items() if any(_probe(at) != seen[at] for at in seen)]
+        return [*moved, *self.polled]
+
+    def matters(self, listener: Entry, name: str, mask: int) -> bool:
+        """False for the comings and goings of ordinary files."""
+        if not listener.alive:
+            return False
+        if isinstance(listener, Link) or not listener.listed:
+            return True
+        path = os.path.join(listener.path, name)
+        if not mask & inotify.REPLACED:
+            return path in listener.children and _access_changed(listener.children[path])
+        if mask & inotify.IS_FOLDER or path in listener.children or path in self._trees:
+            return True
+        if listener.scope.denies_beneath or self._guards.match(listener.scope, listener.path, (name,)):
+            return True
+        return not listener.writable and (found := lstat(path)) is not None and stat.S_ISFIFO(found.st_mode)
+
+    def apply(self, listener: Entry, name: str, mask: int) -> None:
+        if not self.matters(listener, name, mask):
+            return
+        if isinstance(listener, Link):
+            if mask & inotify.REPLACED or any(map(_access_changed, listener.children.values())):
+                self.redo(listener)
+        elif listener.listed:
+            self._revisit(listener, os.path.join(listener.path, name))
+        else:
+            self.changed = True  # a hidden file, whose size, time or mode may differ
+
+    def redo(self, entry: Entry) -> None:
+        if not entry.alive:
+            return
+        if isinstance(entry.parent, Link):
+            self.redo(entry.parent)
+        elif entry.parent is not None:
+            self._revisit(entry.parent, entry.path)
+        else:
+            self.changed = True
+            self._queue.append((Link(entry.path, None, None), False))
+            self._work()
+            self._drop(entry)
+
+    def _revisit(self, folder: Entry, path: str) -> None:
+        old = folder.children.pop(path, None)
+        if found := lstat(path):
+            name = path.rpartition("/")[2]
+            matches = self._guards.match(folder.scope, folder.path, (name,)).get(name, {})
+            self._add(folder, path, found.st_mode, matches, polled=False)
+            self._work()
+        if old:  # last, so that the watches that both need are kept
+            self._drop(old)
+
+    def _drop(self, top: Entry) -> None:
+        entries = [top]
+        while entries:
+            entry = entries.pop()
+            entries += entry.children.values()
+            entry.children.clear()
+            entry.alive = False
+            self.watcher.forget(entry)
+            self.polled.discard(entry)
+            self._probes.pop(entry, None)
+            self._links -= isinstance(entry, Link) and entry.parent is not None
+            if self.marks.pop(entry, None):
+                self.changed = True
+
+    def _work(self) -> None:
+        while self._queue:
+            if self._abandoned():
+                raise Abandoned
+            entry, polled = self._queue.pop()
+            if isinstance(entry, Link):
+                self._follow(entry)
+            else:
+                self._list(entry, polled)
+
+    def _follow(self, link: Link) -> None:
+        for step, _ in trace(link.path):  # each is watched before it is read
+            if step not in link.steps[-1:]:
+                link.steps.append(step)
+                if step != "/" and not self._watch_name(step, _ENTRIES, link):
+                    self._probes.setdefault(link, {})[step] = _probe(step)
+        target = link.path if link.matches is None else link.steps[-1]
+        if self._trees.keys().isdisjoint((target, *ancestors(target))):
+            tops = [root for root in self._roots if target in ancestors(root)]
+        else:
+            tops = [target]
+        via = None if link.matches is None else Alias(target, os.path.basename(link.path), link.matches)
+        for top in tops:
+            if (found := lstat(top)) and not stat.S_ISLNK(found.st_mode):
+                scope = self._guards.scope_at(top, stat.S_ISDIR(found.st_mode), via)
+                self._place(Entry(top, link, scope, self.is_writable(top)), link, found.st_mode, False)
+
+    def _watch_name(self, path: str, mask: int, listener: Entry) -> bool:
+        folder, name = os.path.split(path)
+        found = lstat(folder)
+        if found is None or not stat.S_ISDIR(found.st_mode):
+            return True  # the step before this one reports when there is such a folder
+        return self.watcher.watch(folder, found.st_dev, mask, listener, name)
+
+    def _list(self, folder: Entry, polled: bool) -> None:
+        try:
+            fd = os.open(folder.path, _OPEN_FOLDER)
+            try:
+                self._read(folder, fd, polled)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise
+            # What cannot be listed may hold anything. If it is gone, its folder reports that.
+            folder.listed = False
+            folder.scope = _NO_SCOPE
+            self._mark(folder, "hidden")
+            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG, *_GONE) and not polled:
+                self.polled.add(folder)
+
+    def _read(self, folder: Entry, fd: int, polled: bool) -> None:
+        handle = f"/proc/self/fd/{fd}"
+        if len(os.fsencode(folder.path)) > MAX_FOLDER_PATH:
+            raise OSError(errno.ENAMETOOLONG, "too deep")
+        if os.readlink(handle) != folder.path:
+            raise OSError(errno.ELOOP, "a folder above was swapped for a symlink")
+        device = os.stat(".", dir_fd=fd).st_dev  # by name, so that it fails without the right to search
+        if not polled and not self.watcher.watch(handle, device, _ENTRIES, folder):
+            self.polled.add(folder)
+            polled = True
+        with os.scandir(fd) as listing:
+            items = {item.name: item for item in listing}
+        folder.listed = True
+        matches = self._guards.match(folder.scope, folder.path, items)
+        take_all = folder.scope.denies_beneath or folder.path in self._above_trees
+        prefix = folder.path.rstrip("/") + "/"
+        for name, item in items.items():
+            if item.is_file(follow_symlinks=False):
+                if not take_all and name not in matches:
+                    continue
+                mode = stat.S_IFREG
+            elif item.is_dir(follow_symlinks=False):
+                mode = stat.S_IFDIR
+            elif item.is_symlink():
+                mode = stat.S_IFLNK
+            else:
+                mode = found.st_mode if (found := lstat(prefix + name)) else stat.S_IFREG
+            self._add(folder, prefix + name, mode, matches.get(name, {}), polled)
+
+    def _add(self, folder: Entry, path: str, mode: int, matches: Matches, polled: bool) -> None:
+        name = path.rpartition("/")[2]
+        if not stat.S_ISLNK(mode):
+            scope = self._guards.enter(folder.scope, path, name, stat.S_ISDIR(mode), matches)
+            writable = folder.writable or self._trees.get(path, False)
+            self._place(Entry(path, folder, scope, writable), folder, mode, polled)
+        elif matches:
+            self._links += 1
+            if self._links > MAX_LINKS:
+                raise too_many("symlinks", MAX_LINKS, path)
+            link = folder.children[path] = Link(path, folder, dict.fromkeys(matches, 0))
+            self._queue.append((link, polled))
+            if self._guards.enter(_NO_SCOPE, path, name, os.path.isdir(path), matches).verdict:
+                self._mark(link, "pinned")
+
+    def _place(self, entry: Entry, parent: Entry, mode: int, polled: bool) -> None:
+        scope = entry.scope
+        verdict = scope.verdict and scope.verdict[0]
+        in_read_only = parent.writable and parent.scope.verdict is not None
+        if verdict == "deny" or (stat.S_ISFIFO(mode) and not entry.writable and not scope.spared):
+            self._mark(entry, "hidden")
+            if not stat.S_ISDIR(mode) and not polled:
+                self._watch_name(entry.path, _ENTRIES | _CONTENTS, entry)
+        else:
+            if entry.writable and verdict and (not in_read_only or entry.path in self._trees):
+                self._mark(entry, "read_only")
+            elif entry.writable and not verdict and in_read_only:
+                self._mark(entry, "writable")
+            elif scope.lifted or scope.spared:  # or another folder could be moved into its place
+                self._mark(entry, "pinned")
+            may_match = scope.pending or scope.denies_beneath or entry.path in self._above_trees
+            if stat.S_ISDIR(mode) and may_match and not scope.spared:
+                self._queue.append((entry, polled))
+            elif entry not in self.marks:
+                return
+        parent.children[entry.path] = entry
+
+    def _mark(self, entry: Entry, mark: Mark) -> None:
+        self.marks[entry] = mark
+        self.changed = True
+
+
+def _access_changed(entry: Entry) -> bool:
+    can_list = os.R_OK | os.X_OK
+    return entry.listed is not None and entry.listed != os.access(entry.path, can_list, effective_ids=True)
