@@ -131,11 +131,18 @@ GUARDS: dict[str, tuple[Clause, ...]] = {
         _allow("opens a pseudo-terminal", _equals(1, 0x40045431)),  # TIOCSPTLCK
         _allow("opens a pseudo-terminal", _equals(1, 0x5441)),  # TIOCGPTPEER
         # SIOCATMARK to SIOCOUTQNSD, with SIOCGIF*. Those among them that set anything need a capability.
-        _allow("describes a socket or a network interface", *_requests(0x8905, 0x894B)),
+        # The gap is SIOCGIFBR and SIOCSIFBR, which would load the bridge module for anyone.
+        _allow("describes a socket or a network interface", *_requests(0x8905, 0x893F)),
+        _allow("describes a socket or a network interface", *_requests(0x8942, 0x894B)),
         _allow("reads a file's flags", _equals(1, 0x80086601)),  # FS_IOC_GETFLAGS
         _allow("reads a file's flags", _equals(1, 0x801C581F)),  # FS_IOC_FSGETXATTR
         *(
-            _refuse("copying does without it", _equals(1, request), errno=EOPNOTSUPP, quiet=True)
+            _refuse(
+                "programs do without cloning a file or mapping its blocks",
+                _equals(1, request),
+                errno=EOPNOTSUPP,
+                quiet=True,
+            )
             for request in (0x40049409, 0x4020940D, 0xC020660B)  # FICLONE, FICLONERANGE, FS_IOC_FIEMAP
         ),
         _refuse(

@@ -44,6 +44,11 @@ def implies(given: Collection[Condition], wanted: Collection[Condition]) -> bool
 
 
 def _one_argument_can_hold(conditions: tuple[Condition, ...]) -> bool:
+    mask = conditions[0].mask or 0
+    if mask & (mask + 1) == 0 and all(test.mask == mask for test in conditions):
+        # Plain comparisons, the usual case: the least solution is 0, a value, or the number after one.
+        candidates = {0, *(test.value + step for test in conditions for step in (0, 1))}
+        return any(all_hold(conditions, [candidate] * 6) for candidate in candidates)
     # Choose the argument's bits from the top. The first bit at which it differs from a condition's value
     # settles that condition, so all that matters about a choice is which conditions it leaves open.
     choices = {conditions}

@@ -34,7 +34,7 @@ def syscall_problems(
                 total += len(rule.conditions)
             if total > MAX_CONDITIONS and rule.conditions:
                 message = f"the system call rules have more than {MAX_CONDITIONS} conditions in all"
-                problems.append((rule, message, "Join single values into ranges or masks."))
+                problems.append((rule, message, "Cover several values with one comparison or mask."))
             elif problem := _name_problem(rule.name) or check(rule) or _conditions_problem(rule):
                 problems.append((rule, *problem))
     return problems
@@ -64,7 +64,7 @@ def _allow_problem(rule: SyscallRule) -> Problem | None:
             return message, "Remove the rule."
         if rule.conditions and call.standing != "off":
             message = f"{subject} is allowed already, so these conditions would restrict nothing"
-            return message, "Put the opposite conditions under `syscalls.deny`."
+            return message, "List the arguments to refuse under `syscalls.deny`."
     return None
 
 
@@ -100,7 +100,7 @@ def _conditions_problem(rule: SyscallRule) -> Problem | None:
     if call.standing == "forbidden":
         return f"`{call.name}` is refused whatever its arguments", "Remove the conditions."
     if len(rule.conditions) > MAX_CONDITIONS_IN_RULE:
-        return f"a rule has at most {MAX_CONDITIONS_IN_RULE} conditions", "Use ranges or masks."
+        return f"a rule has at most {MAX_CONDITIONS_IN_RULE} conditions", "Use comparisons or masks."
     for condition in rule.conditions:
         if problem := _condition_problem(call, condition):
             return problem
@@ -117,11 +117,16 @@ def _condition_problem(call: Call, condition: Condition) -> Problem | None:
         return f"`{call.name}` has no argument {condition.index}", suggestion
     if condition.mask is not None and condition.operator != "==":
         return f"`{condition.operator}` takes no mask", "Compare masked bits with `==`."
-    if condition.value < 0 and condition.operator not in ("==", "!="):
+    bits = call.masks[condition.index].bit_length()
+    # A negative number may arrive as its 64-bit pattern.
+    value, mask = (
+        number - (1 << 64) if bits < 64 and number >> 63 == 1 else number
+        for number in (condition.value, condition.mask or 0)
+    )
+    if value < 0 and condition.operator not in ("==", "!="):
         message = f"arguments are compared as unsigned, so `{condition.operator}` takes no negative value"
         return message, "Use `==` or `!=`, or a value of 0 or more."
-    bits = call.masks[condition.index].bit_length()
-    if not all(-(1 << bits - 1) <= number < 1 << bits for number in (condition.value, condition.mask or 0)):
+    if not all(-(1 << bits - 1) <= number < 1 << bits for number in (value, mask)):
         message = f"argument {condition.index} of `{call.name}` has {bits} bits, too few for this condition"
         return message, f"Use a value and a mask below {1 << bits:#x}."
     return None
