@@ -43,7 +43,7 @@ class Files:
         parts = path.split("/")
         for count in range(1, len(parts) + 1):
             real = os.path.realpath("/".join(parts[:count]) or "/")
-            if any(is_within(real, root) for root in self.roots + self.editable_roots):
+            if any(is_within(real, root) for root in self.roots):
                 return os.path.join(real, *parts[count:])
         return None
 

@@ -10,7 +10,7 @@ from .includes import package_data
 from .resolver import Module, Resolver
 from .scan import Import, Scan, scan
 
-# Importing these prints, opens a browser, patches other modules, or reads the environment for good.
+# These print or open a browser when imported, or there is nothing to gain.
 _NEVER_EARLY = frozenset(
     {"this", "antigravity", "__hello__", "__phello__", "__future__", "idlelib", "turtledemo", "cavetrio"}
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ import attrs
 from .grants import is_within
 
 _PROJECT_MARKS = frozenset({".git", ".hg", ".env", "pyproject.toml", "setup.py", "setup.cfg", "pyvenv.cfg"})
+_PYTHONS_OWN = re.compile(r"python(3[.\dt]*)?|lib.+\.so[.\d]*")
 _SITE_NAMES = ("site-packages", "dist-packages")
 
 
@@ -92,7 +94,7 @@ def _parts_of(prefix: str) -> Iterator[str]:
     # `python -m venv .` or `--prefix ~/.local`: lib, bin and share also hold the user's own things.
     for folder in dict.fromkeys(("lib", sys.platlibdir, "bin", "include")):
         for name in listing(os.path.join(prefix, folder)):
-            if name.startswith(("python3", "libpython3")) or name == "python" and folder == "bin":
+            if _PYTHONS_OWN.fullmatch(name):
                 yield os.path.join(prefix, folder, name)
 
 

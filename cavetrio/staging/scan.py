@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-# Calls and decorators that change nothing which a library reads as it is imported. Each covers its attributes.
+# Calls and decorators that change nothing which a library reads on import. Each covers its attributes.
 _HARMLESS = re.compile(
-    r"""(cavetrio | typing | typing_extensions | dataclasses | enum | abc | functools | collections | itertools
-    | contextlib\.(async)?contextmanager | contextvars\.ContextVar | re | string | textwrap | math | decimal
-    | fractions | datetime | zoneinfo | struct | uuid | json\.(loads?|dumps) | random\.Random | time\.(time|monotonic)
-    | pathlib | os\.(path|getenv|getcwd|getpid|cpu_count|environ\.get) | threading\.(R?Lock|Event|local)
+    r"""(cavetrio | typing | typing_extensions | dataclasses | enum | abc | functools | collections
+    | itertools | contextlib\.(async)?contextmanager | contextvars\.ContextVar | re | string | textwrap
+    | math | decimal | fractions | datetime | zoneinfo | struct | uuid | json\.(loads?|dumps)
+    | random\.Random | time\.(time|monotonic) | threading\.(R?Lock|Event|local)
+    | pathlib | os\.(path|getenv|getcwd|getpid|cpu_count|environ\.get)
     | logging\.(getLogger|basicConfig) | warnings\.(filterwarnings|simplefilter)
     | attrs? | msgspec | pydantic | annotated_types | matplotlib\.use | numpy\.random\.default_rng
-    | builtins\.(bool|bytes|classmethod|dict|enumerate|float|frozenset|int|isinstance|len|list|max|min|object
-        |property|range|set|sorted|staticmethod|str|sum|tuple|zip)
+    | builtins\.(bool|bytes|classmethod|dict|enumerate|float|frozenset|int|isinstance|len|list|max|min
+        |object|property|range|set|sorted|staticmethod|str|sum|tuple|zip)
     )(\.|$)""",
     re.VERBOSE,
 )

@@ -59,10 +59,11 @@ def stage(
         for rule in include:
             _include(rule, graph)
         libraries = graph.early_libraries(preloaded + entry_modules)
+    _leave_installed_files(graph)
     shadowed = tuple(
         name
         for name, module in graph.resolver.modules.items()
-        if "." not in name and module and module.kind != "library" and graph.resolver.library(name)
+        if "." not in name and module and module.base in graph.bases and graph.resolver.library(name)
     )
     return Staged(
         root=own[0],
@@ -181,6 +182,17 @@ def _modules_for(path: str, folders: list[Folder], resolver: Resolver) -> list[M
             if modules and modules[-1].file == path:
                 return modules
     return [Module("", "source", path)]
+
+
+def _leave_installed_files(graph: Graph) -> None:
+    """An entry that is itself installed is readable where it is, with all of its package's data."""
+    for library in map(os.path.realpath, find_interpreter().library_paths):
+        if library in graph.bases:
+            del graph.bases[library]
+            for path in [path for path in graph.files.contents if is_within(path, library)]:
+                if os.path.exists(path):
+                    del graph.files.contents[path]
+                    graph.scans.pop(path, None)
 
 
 def _import_paths(graph: Graph, shadowed: tuple[str, ...]) -> tuple[str, ...]:

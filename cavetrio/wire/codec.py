@@ -165,7 +165,7 @@ def decode(data: bytes | bytearray | memoryview) -> Any:
         try:
             return _read(data)
         except msgspec.DecodeError:
-            # msgspec refuses NaN, the infinities and lone surrogates. The json module is slower, and takes them.
+            # msgspec refuses NaN, the infinities and lone surrogates. The slower json module takes them.
             guarded = 0 < sys.get_int_max_str_digits() <= MAX_DIGITS
             return json.loads(str(data, "utf-8"), parse_int=None if guarded else _bounded_int)
     except (ValueError, RecursionError) as error:

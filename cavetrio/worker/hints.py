@@ -59,7 +59,7 @@ class Compiler:
 
     def field(self, field: Field) -> Shape:
         shape = self.compile(field.hint)
-        if field.default is None and NoneType not in shape.takes:  # `limit: int = None`
+        if field.default is None and NoneType not in shape.keeps:  # `limit: int = None`
             return Either([shape, _SIMPLE[None]])
         return shape
 
@@ -165,10 +165,19 @@ class Compiler:
             self.variables = dict(zip(getattr(owner, "__parameters__", ()), shapes, strict=False))
             self.open_names = {}
             if isinstance(owner, type):
+                self._inherit_variables(owner)
                 self.in_model = is_pydantic_model(owner) or hasattr(owner, "__pydantic_validator__")
             named.define(make())
             self.namespace, self.variables, self.in_model, self.open_names = outer
         return self.named[key]
+
+    def _inherit_variables(self, cls: type) -> None:
+        """In `class Counts(Page[int])`, the fields that come from Page hold integers."""
+        for ancestor in cls.__mro__:
+            for base in vars(ancestor).get("__orig_bases__", ()):
+                variables = getattr(get_origin(base), "__parameters__", ())
+                for variable, argument in zip(variables, get_args(base), strict=False):
+                    self.variables.setdefault(variable, self.compile(argument))
 
     def _root_model(self, cls: Any) -> Shape:
         return PydanticType(cls, "validation", False, self.compile(cls.model_fields["root"].annotation))

@@ -137,12 +137,15 @@ class Choice(Shape):
     def __init__(self, members: Iterable[object]) -> None:
         self.members = [(decode(encode(member)), member) for member in members]
         self.takes = frozenset(type(sent) for sent, _ in self.members)
+        self.by_text = {sent: member for sent, member in self.members if type(sent) is str}
         self.expected = "one of " + ", ".join(encode(sent).decode() for sent, _ in self.members[:30])
         self.expected += ", ..." * (len(self.members) > 30)
         if self.takes & {int, float}:
             self.takes |= {int, float}
 
     def convert(self, value: Any, tried: Tried) -> Any:
+        if type(value) is str and value in self.by_text:
+            return self.by_text[value]
         for sent, member in self.members:
             if sent == value and (type(sent) is bool) == (type(value) is bool):
                 return member
@@ -282,7 +285,7 @@ class Either(Shape):
         if not errors or not isinstance(value, (list, dict)):
             return mismatch(self.expected, value)
         deepest = max(errors, key=lambda error: len(error.path))
-        if len(deepest.path) > 1:
+        if len(deepest.path) > 1 or all(str(error) == str(deepest) for error in errors):
             return deepest
         reasons = (
             f"as {one.expected}, {error!s:.200}" for one, error in zip(candidates, errors, strict=True)
