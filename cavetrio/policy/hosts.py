@@ -78,10 +78,12 @@ def _split_authority(text: str, default_port: int) -> tuple[str, int]:
     match = _AUTHORITY.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not HOST or HOST:PORT; an IPv6 address goes in brackets, as [::1]:443")
-    port = str(default_port) if match["port"] is None else match["port"]
+    host, port = match["ipv6"] or match["host"], match["port"]
+    if port is None:
+        return host, default_port
     if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
         raise ValueError(f"{text!r} needs a port from 1 to 65535; list each port in an entry of its own")
-    return match["ipv6"] or match["host"], int(port)
+    return host, int(port)
 
 
 def parse_authority(text: str, default_port: int) -> tuple[str, int]:

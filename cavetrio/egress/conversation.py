@@ -1,0 +1,198 @@
+"""One client's HTTP connection: each request is read, checked, given its credentials and sent on."""
+
+from __future__ import annotations
+
+import ssl
+from contextlib import suppress
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+import h11
+import trio
+
+from . import limits
+from .credentials import holds_placeholder, inject
+from .dial import Route
+from .exchange import Channel, Exchange, Hangup, malformed
+from .peer import Peer
+from .refusal import CONNECTION_ERRORS, Denial, Refusal
+from .rules import Site, Target, check_request, end_to_end, read_authority, read_target, tokens, without
+from .scrub import ask_uncompressed
+
+if TYPE_CHECKING:
+    from .proxy import CallEgress
+
+
+class Conversation:
+    def __init__(self, call: CallEgress, client: Peer, stream: trio.abc.Stream) -> None:
+        self._call = call
+        self._client = Channel(h11.SERVER, client, stream)
+        self._method = b""
+        self._only_site: Site | None = None
+        # Where the last request went.
+        self._site: Site | None = None
+        self._route: Route | None = None
+        self._server: Channel | None = None
+        self._unused: Peer | None = None
+
+    async def serve_site(self, route: Route, server: Peer) -> None:
+        """Serves a connection that leads to one destination, to which `server` is connected."""
+        tls = self._client.stream is not self._client.peer
+        self._site = self._only_site = Site(route.host, route.port, tls)
+        self._route, self._unused = route, server
+        await self.serve()
+
+    async def serve(self) -> tuple[Route, Peer] | None:
+        """Serves requests to the end, or up to a CONNECT, whose connection the caller then owns."""
+        try:
+            try:
+                while request := await self._next_request():
+                    if request.method == b"CONNECT" and not self._only_site:
+                        return await self._open_tunnel(request)
+                    await self._forward(request)
+                    if not self._client.start_next():
+                        break
+            except Refusal as refusal:
+                await self._refuse(refusal)
+            self._drop_server()
+            await self._finish()
+        except (Hangup, h11.ProtocolError):  # h11's messages quote headers, so they must not be logged
+            self._client.peer.reset()
+        finally:
+            self._drop_server()
+        return None
+
+    async def _next_request(self) -> h11.Request | None:
+        client = self._client
+        self._method = b""
+        if not any(client.http.trailing_data):
+            with trio.move_on_after(limits.STALL_TIME) as idle:
+                await client.read()
+            if idle.cancelled_caught:
+                return None
+        with trio.move_on_after(limits.HEAD_TIME):
+            try:
+                event = await client.next_event()
+            except h11.RemoteProtocolError as error:
+                raise malformed(error) from None
+            if not isinstance(event, h11.Request):
+                return None
+            self._method = event.method
+            return event
+        raise Refusal(408, f"the request's head took more than {limits.HEAD_TIME:g} seconds")
+
+    async def _open_tunnel(self, request: h11.Request) -> tuple[Route, Peer]:
+        self._drop_server()
+        host, port = read_authority(request.target.decode(), 443)
+        route = await self._call.dialer.route(host, port, plain_http=False)
+        self._unused = server = await self._call.dialer.connect(route)
+        client = self._client.peer
+        await client.send_all(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        client.unread = self._client.http.trailing_data[0] + client.unread
+        self._unused = None
+        return route, server
+
+    async def _forward(self, request: h11.Request) -> None:
+        target = read_target(request, self._only_site)
+        site = target.site
+        if self._route is None or site != self._site:
+            self._drop_server()
+            self._route = await self._call.dialer.route(site.host, site.port, plain_http=not site.tls)
+            self._site = site
+        route = self._route
+        if route.is_limited:
+            check_request(route.entries, request, target)
+        outgoing = self._rewrite(request, target, route)
+        server = await self._connect(target, route)
+        await Exchange(self._client, server, route, self._call.redactor_for(route)).run(outgoing)
+        if not server.start_next():
+            self._drop_server()
+
+    def _rewrite(self, request: h11.Request, target: Target, route: Route) -> h11.Request:
+        headers = request.headers.raw_items()
+        redacted = self._call.redactor_for(route) is not None
+        protocols = tokens(headers, b"upgrade") if request.http_version == b"1.1" else []
+        # After any other upgrade, such as to HTTP/2, further requests would pass unread.
+        upgrade = protocols == [b"websocket"] or (bool(protocols) and not route.is_limited and not redacted)
+        headers = without(end_to_end(headers, upgrade=upgrade), b"host")
+        if redacted:
+            headers = ask_uncompressed(headers)
+        credentials = self._call.credentials_for(route.host)
+        if target.site.tls:
+            headers = inject(headers, credentials, self._call.secrets)
+        elif sent := [each.name for each in credentials if holds_placeholder(headers, each)]:
+            raise Denial(str(route), f"{sent[0]} is sent only over TLS; use https://", kind="credential")
+        path = target.path
+        if route.upstream and route.forwarded:
+            path = f"http://{route}{path.removeprefix('*')}"
+            if route.upstream.token:
+                headers.append((b"Proxy-Authorization", f"Basic {route.upstream.token}".encode()))
+        host = (b"Host", target.authority.encode())
+        return h11.Request(method=request.method, target=path, headers=[host, *headers])
+
+    async def _connect(self, target: Target, route: Route) -> Channel:
+        # A server with something to say between requests has hung up, or is out of step.
+        if self._server and not any(self._server.http.trailing_data) and self._server.peer.is_quiet():
+            return self._server
+        if not (self._unused and self._unused.is_quiet()):
+            self._drop_server()
+            self._unused = await self._call.dialer.connect(route)
+        peer = self._unused
+        stream = await self._start_tls(peer, target, route) if target.site.tls else peer
+        self._server, self._unused = Channel(h11.CLIENT, peer, stream), None
+        return self._server
+
+    async def _start_tls(self, peer: Peer, target: Target, route: Route) -> trio.abc.Stream:
+        # localhost is the one name whose canonical form is an address.
+        name = "localhost" if target.authority.lower().partition(":")[0] == "localhost" else route.host
+        context = await self._call.trust.verifying_context()
+        stream = trio.SSLStream(peer, context, server_hostname=name, https_compatible=True)
+        with trio.move_on_after(limits.CONNECT_TIME):
+            try:
+                await stream.do_handshake()
+            except CONNECTION_ERRORS as error:
+                if not isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                    raise Refusal(502, f"the TLS handshake with {route} failed") from None
+                hint = (
+                    f"its certificate was not accepted ({cause.verify_message});"
+                    " to trust a private CA, set SSL_CERT_FILE on the host"
+                )
+                raise Denial(str(route), hint, status=502) from None
+            return stream
+        raise Refusal(504, f"the TLS handshake with {route} took more than {limits.CONNECT_TIME:g} seconds")
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        self._call.report(refusal)
+        if self._client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            raise Hangup
+        text = f"cavetrio: {refusal}".encode("ascii", "backslashreplace")
+        headers = [
+            ("Content-Type", "text/plain"),
+            ("Content-Length", str(len(text) + 1)),
+            ("Connection", "close"),
+        ]
+        # Of a refused CONNECT, most clients show the reason phrase alone.
+        reason = text[:512] if self._method == b"CONNECT" else HTTPStatus(refusal.status).phrase.encode()
+        head = h11.Response(status_code=refusal.status, reason=reason, headers=headers)
+        body = [] if self._method == b"HEAD" else [h11.Data(data=text + b"\n")]
+        with trio.move_on_after(limits.HEAD_TIME):
+            await self._client.send(head, *body, h11.EndOfMessage())
+
+    async def _finish(self) -> None:
+        """Reads on for a moment: closing with bytes unread would reset the client before it has read."""
+        peer = self._client.peer
+        with trio.move_on_after(limits.LINGER_TIME), suppress(*CONNECTION_ERRORS):
+            if isinstance(stream := self._client.stream, trio.SSLStream):
+                with suppress(*CONNECTION_ERRORS):
+                    await stream.unwrap()  # or a body that ends with the connection looks cut short
+            await peer.send_eof()
+            while await peer.receive_some():
+                pass
+        peer.socket.close()
+
+    def _drop_server(self) -> None:
+        if self._server:
+            self._server.peer.socket.close()
+        if self._unused:
+            self._unused.socket.close()
+        self._server = self._unused = None

@@ -1,0 +1,213 @@
+"""Carries one HTTP request and its response, both at once, and the stream that follows an upgrade."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+
+import h11
+import trio
+
+from . import limits
+from .credentials import Headers
+from .dial import Route
+from .peer import CHUNK, Peer
+from .redact import Redactor
+from .refusal import CONNECTION_ERRORS, Refusal
+from .rules import end_to_end, without
+from .scrub import BodyScrubber, WebSocketScrubber, scrub_headers
+from .upstream import refused_by_upstream
+
+
+class Hangup(Exception):
+    """The client is to be reset without an answer."""
+
+
+class Channel:
+    """HTTP/1.1 with one peer, over its socket or over TLS."""
+
+    def __init__(self, role: type[h11.CLIENT | h11.SERVER], peer: Peer, stream: trio.abc.Stream) -> None:
+        self.http = h11.Connection(role, max_incomplete_event_size=limits.HEAD_BYTES)
+        self.peer = peer
+        self.stream = stream
+        self.is_reused = False
+
+    async def read(self) -> bool:
+        data = await self.stream.receive_some(CHUNK)
+        self.http.receive_data(bytes(data))
+        return bool(data)
+
+    async def next_event(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            await self.read()
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        if data := b"".join([self.http.send(event) or b"" for event in events]):
+            await self.stream.send_all(data)
+        else:
+            await trio.lowlevel.checkpoint()
+
+    def start_next(self) -> bool:
+        """Gets ready for another request, if the last one leaves the connection fit for it."""
+        if self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
+            return False
+        self.http.start_next_cycle()
+        self.is_reused = True
+        return True
+
+
+def malformed(error: h11.RemoteProtocolError) -> Refusal:
+    if error.error_status_hint == 431:
+        return Refusal(431, f"the request's head is longer than {limits.HEAD_BYTES} bytes")
+    return Refusal(error.error_status_hint, "the request is not valid HTTP/1.1")
+
+
+class Exchange:
+    def __init__(self, client: Channel, server: Channel, route: Route, redactor: Redactor | None) -> None:
+        self._client = client
+        self._server = server
+        self._route = route
+        self._redactor = redactor
+        self._scope = trio.CancelScope()
+        self._failure: Exception | None = Refusal(
+            504, f"neither the client nor {route} sent anything for {limits.STALL_TIME:g} seconds"
+        )
+
+    async def run(self, request: h11.Request) -> None:
+        self._note_progress()
+        with self._scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._until_failure, lambda: self._upload(request))
+                nursery.start_soon(self._until_failure, self._download)
+        if self._failure:
+            raise self._failure
+        if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._carry_upgraded, self._client, self._server, nursery.cancel_scope)
+                nursery.start_soon(self._carry_upgraded, self._server, self._client, nursery.cancel_scope)
+            if self._failure:
+                raise self._failure
+
+    def _note_progress(self) -> None:
+        self._scope.deadline = trio.current_time() + limits.STALL_TIME
+
+    def _end(self, failure: Exception | None) -> None:
+        if not self._scope.cancel_called:
+            self._failure = failure
+            self._scope.cancel()
+
+    async def _until_failure(self, half: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await half()
+        except Refusal as refusal:
+            self._end(refusal)
+        except (Hangup, h11.ProtocolError, *CONNECTION_ERRORS):
+            self._end(Hangup())
+
+    async def _upload(self, request: h11.Request) -> None:
+        events: list[h11.Event] = [request]
+        while True:
+            events += self._ready_body()
+            try:
+                await self._server.send(*events)
+            except CONNECTION_ERRORS:
+                return  # the server may have answered early and hung up
+            self._note_progress()
+            if self._client.http.their_state is not h11.SEND_BODY:
+                break
+            events = []
+            await self._client.read()
+        # A client that stops waiting must not leave the server working for it.
+        early, closed = self._client.http.trailing_data
+        if not early and (closed or not await self._client.read()):
+            if self._client.stream is not self._client.peer:
+                raise Hangup
+            if self._server.stream is self._server.peer:
+                with suppress(OSError):
+                    await self._server.peer.send_eof()
+
+    def _ready_body(self) -> Iterator[h11.Event]:
+        """All that has arrived, so that the request counts as ended before the server can answer it."""
+        try:
+            while isinstance(event := self._client.http.next_event(), h11.Data):
+                yield event
+        except h11.RemoteProtocolError as error:
+            raise malformed(error) from None
+        if isinstance(event, h11.EndOfMessage):
+            yield h11.EndOfMessage()  # without trailers, which some servers merge into the checked headers
+
+    async def _download(self) -> None:
+        for _ in range(limits.INTERIM_RESPONSES):
+            response = await self._from_server()
+            if isinstance(response, h11.Response):
+                await self._download_final(response)
+                return self._end(None)
+            assert isinstance(response, h11.InformationalResponse)
+            switching = response.status_code == 101
+            if switching and self._client.http.their_state is h11.SEND_BODY:
+                raise Refusal(502, f"{self._route} switched protocols in the middle of the request")
+            if self._client.http.their_http_version != b"1.0":
+                await self._send_head(response, end_to_end(response.headers.raw_items(), upgrade=switching))
+            if switching:
+                return self._end(None)
+        raise Refusal(502, f"{self._route} sent more than {limits.INTERIM_RESPONSES} interim responses")
+
+    async def _download_final(self, response: h11.Response) -> None:
+        if response.status_code == 407 and self._route.forwarded:
+            raise refused_by_upstream(str(self._route), "407")
+        headers = end_to_end(response.headers.raw_items(), upgrade=False)
+        if self._client.http.their_state is h11.SEND_BODY:
+            headers.append((b"Connection", b"close"))  # the rest of the request may never come
+        if any(name == b"transfer-encoding" for name, _ in response.headers):
+            headers = without(headers, b"content-length")
+        scrubber = BodyScrubber(headers, self._redactor) if self._redactor else None
+        await self._send_head(response, scrubber.headers if scrubber else headers)
+        while isinstance(event := await self._from_server(), h11.Data):
+            for piece in scrubber.feed(bytes(event.data)) if scrubber else [event.data]:
+                await self._send_body(piece)
+        assert isinstance(event, h11.EndOfMessage)
+        if scrubber:
+            await self._send_body(scrubber.finish())
+        trailers = event.headers.raw_items() if self._client.http.their_http_version != b"1.0" else []
+        await self._client.send(h11.EndOfMessage(headers=self._scrubbed(trailers)))
+
+    async def _send_head(self, response: h11.Response | h11.InformationalResponse, headers: Headers) -> None:
+        reason = self._redactor.redact(response.reason) if self._redactor else response.reason
+        head = type(response)(
+            status_code=response.status_code, reason=reason, headers=self._scrubbed(headers)
+        )
+        await self._client.send(head)
+
+    def _scrubbed(self, headers: Headers) -> Headers:
+        return scrub_headers(headers, self._redactor) if self._redactor else headers
+
+    async def _send_body(self, data: bytes) -> None:
+        if data:  # an empty chunk would end the body
+            await self._client.send(h11.Data(data=data))
+
+    async def _from_server(self) -> object:
+        server = self._server
+        try:
+            event = await server.next_event()
+        except (h11.RemoteProtocolError, *CONNECTION_ERRORS):
+            if server.is_reused and not server.http.trailing_data[0]:
+                raise Hangup from None  # an idle connection timed out; clients know when to try again
+            raise Refusal(502, f"{self._route} hung up, or did not answer in valid HTTP/1.1") from None
+        self._note_progress()
+        return event
+
+    async def _carry_upgraded(self, source: Channel, sink: Channel, both: trio.CancelScope) -> None:
+        scrubber = WebSocketScrubber(self._redactor) if self._redactor and source is self._server else None
+        try:
+            data = source.http.trailing_data[0] or await source.stream.receive_some(CHUNK)
+            while data:
+                for piece in scrubber.feed(bytes(data)) if scrubber else [data]:
+                    await sink.stream.send_all(piece)
+                data = await source.stream.receive_some(CHUNK)
+            if sink.stream is sink.peer:
+                await sink.peer.send_eof()
+                return
+        except (Refusal, *CONNECTION_ERRORS):
+            self._failure = Hangup()
+        both.cancel()

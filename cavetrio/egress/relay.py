@@ -1,0 +1,95 @@
+"""Carries bytes both ways unread, with half-close and back-pressure."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import trio
+
+from .peer import CHUNK, Peer
+
+_PIPE_BYTES = 1 << 20  # also the most that is moved before other tasks get a turn
+_SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
+
+
+class _SinkGone(Exception):
+    """A write failed. What that side sent before may still be waiting to be read."""
+
+
+async def relay(
+    client: Peer, server: Peer, pipes: trio.Semaphore, admit: Callable[[], Awaitable[bool]]
+) -> None:
+    """Runs until both sides finish. The server may speak at once; the client, once `admit` agrees."""
+    broken = False
+
+    async def carry(source: Peer, sink: Peer) -> None:
+        nonlocal broken
+        try:
+            if source is server or await admit():
+                await _pump(source, sink, pipes)
+                return
+        except _SinkGone:
+            broken = True
+            return
+        except OSError:
+            pass
+        broken = True
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(carry, server, client)
+        await carry(client, server)
+    for peer in (client, server):
+        if broken:
+            peer.reset()
+        else:
+            peer.socket.close()
+
+
+async def _pump(source: Peer, sink: Peer, pipes: trio.Semaphore) -> None:
+    while data := await source.receive_some():
+        try:
+            await sink.send_all(data)
+        except OSError:
+            raise _SinkGone from None
+        # Making a pipe costs more than it saves on a short exchange.
+        if len(data) == CHUNK and not source.unread and pipes.value:
+            pipes.acquire_nowait()
+            try:
+                await _splice(source.socket.fileno(), sink.socket.fileno())
+            finally:
+                pipes.release()
+            break
+    try:
+        await sink.send_eof()
+    except OSError:
+        raise _SinkGone from None
+
+
+async def _splice(source: int, sink: int) -> None:
+    """Moves the rest of the stream inside the kernel."""
+    read_end, write_end = os.pipe()
+    try:
+        with suppress(PermissionError):  # past the user's quota, a small pipe still works
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        while True:
+            await trio.lowlevel.wait_readable(source)
+            try:
+                waiting = os.splice(source, write_end, _PIPE_BYTES, flags=_SPLICE)
+            except BlockingIOError:
+                continue
+            if not waiting:
+                return
+            while waiting:
+                try:
+                    waiting -= os.splice(read_end, sink, waiting, flags=_SPLICE)
+                except BlockingIOError:
+                    await trio.lowlevel.wait_writable(sink)
+                except OSError:
+                    raise _SinkGone from None
+    finally:
+        os.close(read_end)
+        os.close(write_end)

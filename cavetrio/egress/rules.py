@@ -1,0 +1,152 @@
+"""Where an HTTP request is going, whether it may, and which of its headers go with it. No I/O."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import attrs
+import h11
+
+from ..policy.hosts import decode_path, format_authority, parse_authority, path_matches
+from ..policy.model import Destination
+from .credentials import Headers
+from .refusal import Denial, Refusal
+
+_URL = re.compile(r"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
+_HOP_BY_HOP = {
+    b"connection",
+    b"keep-alive",
+    b"proxy-authenticate",
+    b"proxy-authorization",
+    b"proxy-connection",
+    b"te",
+    b"upgrade",
+}
+_FRAMING = {b"content-length", b"transfer-encoding"}
+# Common frameworks let these stand in for the request line.
+_METHOD_OVERRIDES = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
+_PATH_OVERRIDES = {b"x-original-url", b"x-rewrite-url"}
+
+
+@attrs.frozen
+class Site:
+    """What a connection to a server is for."""
+
+    host: str
+    port: int
+    tls: bool
+
+
+@attrs.frozen
+class Target:
+    site: Site
+    authority: str  # as the client spelt it, which a signature may cover
+    path: str  # with the query
+
+
+def read_authority(text: str, default_port: int) -> tuple[str, int]:
+    try:
+        return parse_authority(text, default_port)
+    except ValueError:
+        raise Refusal(400, "the request's host is not a valid HOST or HOST:PORT") from None
+
+
+def read_target(request: h11.Request, site: Site | None) -> Target:
+    """Where a request goes. `site` is where its connection leads; None if it was made to the proxy."""
+    if {name for name, _ in request.headers} >= _FRAMING:
+        raise Refusal(400, "the request has both Content-Length and Transfer-Encoding")
+    path = request.target.decode()
+    claims = [value.decode("ascii", "replace") for name, value in request.headers if name == b"host"]
+    if url := _URL.fullmatch(path):
+        tls = url[1].lower() == "https"
+        site = site or Site(*read_authority(url[2], 443 if tls else 80), tls)
+        claims.append(url[2])
+        path = url[3] if url[3].startswith("/") else f"/{url[3]}"
+    if site is None:
+        raise Refusal(400, "this is a proxy: send CONNECT, or a whole http:// URL")
+    if request.method.upper() == b"CONNECT" or not (path.startswith("/") or path == "*"):
+        raise Refusal(400, "the request's target is not a path")
+    authority = format_authority(site.host, site.port)
+    for claim in claims:
+        if (named := read_authority(claim, site.port)) != (site.host, site.port):
+            hint = f"the request names this host on a connection to {authority}; connect to the host it names"
+            raise Denial(format_authority(*named), hint)
+    return Target(site, claims[0] if claims else authority, path)
+
+
+def check_request(entries: Sequence[Destination], request: h11.Request, target: Target) -> None:
+    """Raises unless one entry allows both the method and the path."""
+    methods = {request.method.decode()}
+    path = target.path.partition("?")[0]
+    readings = _readings(path)
+    for name, value in request.headers:
+        name = name.replace(b"_", b"-")
+        if name in _METHOD_OVERRIDES:
+            methods.add(value.decode("ascii", "replace").upper())
+        elif name in _PATH_OVERRIDES:
+            readings = None
+    if any(_allows(entry, methods, readings) for entry in entries):
+        return
+    site = target.site
+    if readings is None and any(entry.paths is not None for entry in entries):
+        hint = "servers differ on what this path means; send it without dot segments or X-Original-URL"
+    else:
+        rule = f'host: "{site.host}", port: {site.port}, methods: {json.dumps(sorted(methods))}'
+        hint = f"add network: {{allow: [{{{rule}, paths: {json.dumps([path])}}}]}}"
+    raise Denial(f"{request.method.decode()} {format_authority(site.host, site.port)}{path}", hint)
+
+
+def _allows(entry: Destination, methods: set[str], readings: tuple[str, str] | None) -> bool:
+    if entry.methods is not None and not methods <= set(entry.methods):
+        return False
+    if entry.paths is None:
+        return True
+    return readings is not None and any(
+        path_matches(pattern, readings[0]) and path_matches(_loosely(pattern), readings[1])
+        for pattern in entry.paths
+    )
+
+
+def _readings(path: str) -> tuple[str, str] | None:
+    """The path as the strictest and as the loosest server reads it; None if it could lead anywhere."""
+    strict = decode_path(path)
+    decoded = _decode_fully(strict)
+    if "#" in path or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]|%[0-9a-fA-F]{2}|%u[0-9a-fA-F]{4}", decoded):
+        return None
+    if any(re.match(r" *\.\.? *($|[;?#])", segment) for segment in decoded.split("/")):
+        return None
+    return strict, _loosely(strict)
+
+
+def _decode_fully(path: str) -> str:
+    for _ in range(3):  # each server in a chain may decode once more
+        path = unicodedata.normalize("NFKC", unquote(path, errors="surrogateescape"))
+    return path.replace("\\", "/")
+
+
+def _loosely(path: str) -> str:
+    without_parameters = re.sub(r";[^/]*|[?#].*", "", _decode_fully(path))
+    return re.sub("//+", "/", without_parameters)
+
+
+def tokens(headers: Headers, header: bytes) -> list[bytes]:
+    """The items of a comma-separated header, in lower case."""
+    joined = b",".join(value for name, value in headers if name.lower() == header)
+    return joined.lower().replace(b",", b" ").split()
+
+
+def without(headers: Headers, *names: bytes) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def end_to_end(headers: Headers, *, upgrade: bool) -> Headers:
+    """Drops the headers that were meant for the proxy alone."""
+    dropped = (_HOP_BY_HOP | set(tokens(headers, b"connection"))) - _FRAMING
+    if upgrade:
+        dropped.remove(b"upgrade")
+    kept = [(name, value) for name, value in headers if name.lower() not in dropped]
+    return [*kept, (b"Connection", b"Upgrade")] if upgrade else kept

@@ -1,0 +1,120 @@
+"""Keeps secrets out of what a server sends back: heads, bodies and WebSocket messages. No I/O."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterator
+
+from .credentials import Headers
+from .peer import CHUNK
+from .redact import Redactor
+from .refusal import Refusal
+from .rules import tokens, without
+
+_FINAL, _EXTENSION_BITS, _OPCODE, _CONTROL, _MASKED = 0x80, 0x70, 0x0F, 0x08, 0x80
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+def ask_uncompressed(headers: Headers) -> Headers:
+    kept = without(headers, b"accept-encoding", b"sec-websocket-extensions")
+    return [*kept, (b"Accept-Encoding", b"identity")]
+
+
+def scrub_headers(headers: Headers, redactor: Redactor) -> Headers:
+    return [(redactor.redact(name), redactor.redact(value)) for name, value in headers]
+
+
+class BodyScrubber:
+    """Redacts a body, unpacking it first if the server compressed it unasked. Send `headers` with it."""
+
+    def __init__(self, headers: Headers, redactor: Redactor) -> None:
+        self._stream = redactor.stream(whole_words=True)
+        codings = [coding for coding in tokens(headers, b"content-encoding") if coding != b"identity"]
+        if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
+            raise Refusal(502, "the response is compressed in a way that cannot be searched for secrets")
+        self._compressed = bool(codings)
+        self._inflater: zlib._Decompress | None = None
+        self.headers = without(headers, b"content-encoding", b"content-length") if codings else headers
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        return map(self._stream.feed, self._inflate(data) if self._compressed else [data])
+
+    def finish(self) -> bytes:
+        if self._inflater and not self._inflater.eof:
+            raise Refusal(502, "the compressed response ends early")
+        return self._stream.flush()
+
+    def _inflate(self, data: bytes) -> Iterator[bytes]:
+        """In pieces, so that a small bomb takes little memory."""
+        piece = b""
+        while data or len(piece) == CHUNK:
+            if self._inflater is None or self._inflater.eof:  # gzip allows one member after another
+                if not data:
+                    return
+                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                piece = self._inflater.decompress(data, CHUNK)
+            except zlib.error:
+                raise Refusal(502, "the compressed response is damaged") from None
+            data = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
+            yield piece
+
+
+class WebSocketScrubber:
+    """Redacts a server's messages across their fragments, and frames them anew as they arrive."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._stream = redactor.stream(whole_words=True)
+        self._buffer = bytearray()
+        self._remaining = 0  # of the current data frame
+        self._opcode = 0
+        self._final = False
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        self._buffer += data
+        while self._buffer:
+            if not self._remaining:
+                if (header := self._read_header()) is None:
+                    return
+                first, length = header
+                if first & _CONTROL:
+                    yield _frame(first, self._redactor.redact(self._take(length)))
+                    continue
+                self._opcode, self._final, self._remaining = first & _OPCODE, bool(first & _FINAL), length
+                if length and not self._buffer:
+                    return
+            piece = self._take(self._remaining)
+            self._remaining -= len(piece)
+            last = self._final and not self._remaining
+            payload = self._stream.feed(piece) + (self._stream.flush() if last else b"")
+            yield _frame(self._opcode | (_FINAL if last else 0), payload)
+            self._opcode = 0  # what follows continues this message
+
+    def _read_header(self) -> tuple[int, int] | None:
+        """Takes a frame's first byte and length, once the header, or all of a control frame, is there."""
+        if len(self._buffer) < 2:
+            return None
+        first, length = self._buffer[:2]
+        if first & _EXTENSION_BITS or length & _MASKED or (first & _CONTROL and length > 125):
+            raise Refusal(502, "a WebSocket frame cannot be searched for secrets")
+        width = {126: 2, 127: 8}.get(length, 0)
+        if len(self._buffer) < 2 + (length if first & _CONTROL else width):
+            return None
+        header = self._take(2 + width)
+        return first, int.from_bytes(header[2:]) if width else length
+
+    def _take(self, count: int) -> bytes:
+        count = min(count, len(self._buffer))
+        taken = bytes(self._buffer[:count])
+        del self._buffer[:count]
+        return taken
+
+
+def _frame(first: int, payload: bytes) -> bytes:
+    if len(payload) < 126:
+        return bytes([first, len(payload)]) + payload
+    if len(payload) < 1 << 16:
+        return struct.pack("!BBH", first, 126, len(payload)) + payload
+    return struct.pack("!BBQ", first, 127, len(payload)) + payload
