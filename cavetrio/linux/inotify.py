@@ -5,8 +5,11 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import re
+import select
 import struct
 import threading
+import weakref
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
@@ -149,11 +152,11 @@ class Watcher(Generic[T]):
         return not (self.lost or self.exhausted) and self._instance is _instance
 
     def watch(self, folder: str, device: int, mask: int, listener: T, name: str | None = None) -> bool:
-        """Report changes to a folder's entries, or to the one with `name`. False if that cannot be done."""
+        """Report changes to a folder's entries, or to the one with `name`. False if any may be missed."""
         path = os.fsencode(folder)
         if device not in self._devices:
             self._devices[device] = _delivers_events(path)
-        if self.exhausted or not self._devices[device]:
+        if self.exhausted:
             return False
         try:
             with self._instance.lock:
@@ -165,7 +168,7 @@ class Watcher(Generic[T]):
                 self.exhausted = True
             return False
         self._places.setdefault(listener, set()).add((watch, name))
-        return True
+        return self._devices[device]
 
     def forget(self, listener: T) -> None:
         for watch, name in self._places.pop(listener, ()):
@@ -209,3 +212,36 @@ class Watcher(Generic[T]):
             names = self._listeners[watch]
             for listener in (*names.get(None, ()), *names.get(name, ())):
                 self._pending[listener, name] = self._pending.get((listener, name), 0) | mask
+
+
+class MountWatcher:
+    """Tells of mounts that come and go, for which inotify has no event."""
+
+    def __init__(self) -> None:
+        self._table = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._table.close)
+        self._poll = select.poll()
+        self._poll.register(self._table, select.POLLPRI)
+        self._mounts = self._read()
+        self._changed = False
+
+    def _read(self) -> set[bytes]:
+        self._table.seek(0)
+        return set(self._table.read().splitlines())
+
+    def changed(self) -> bool:
+        self._changed = self._changed or bool(self._poll.poll(0))  # the kernel says so only once
+        return self._changed
+
+    def take(self) -> set[str]:
+        """The mount points that have changed since the last call."""
+        if not self.changed():
+            return set()
+        before, self._mounts, self._changed = self._mounts, self._read(), False
+        points = (line.split(b" ")[4] for line in before ^ self._mounts)
+        return {
+            os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), at)) for at in points
+        }
+
+    def close(self) -> None:
+        self._table.close()

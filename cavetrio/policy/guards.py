@@ -35,22 +35,16 @@ class _Guard(NamedTuple):
     globs: tuple[str, ...] = ()
     files_only: bool = False
 
-    def applies(self, name: str, is_folder: bool) -> bool:
-        if not self.files_only:
-            return True
-        is_public = name in defaults.PUBLIC_NAMES or defaults.PUBLIC_WORDS & {*re.split(r"[._-]", name)}
-        return not is_folder and not is_public
-
 
 # Patterns matched so far, each with the length of the leading part of the path that it does not depend on.
 Matches = Mapping[Node[_Guard], int]
 
 
 class Alias(NamedTuple):
-    """A symlink's target, which is judged by the link's name and matches."""
+    """A symlink's target, which is judged by the link's path and what that matches."""
 
     target: str
-    name: str
+    link: str
     matches: Matches
 
 
@@ -128,15 +122,13 @@ class Guards:
 
     def scope_at(self, path: str, is_folder: bool, via: Alias | None = None) -> Scope:
         """The scope of a real path. With `via`, only what a link's matches mean for its target counts."""
-        via = via or Alias("/", "", {self._trie: 0})
+        via = via or Alias("/", "/", {self._trie: 0})
         scope = Scope({}, {})
         for step in [path, *ancestors(path)][::-1]:
             folder, name = os.path.split(step)
-            if step == via.target:
-                name, matches = via.name, via.matches
-            else:
-                matches = self.match(scope, folder, (name,)).get(name, {})
-            scope = self.enter(scope, step, name, is_folder or step != path, matches)
+            matches = self.match(scope, folder, (name,)).get(name, {})
+            alias = via if step == via.target else Alias(step, step, matches)
+            scope = self.enter(scope, step, alias.link, is_folder or step != path, alias.matches)
         return scope
 
     def match(self, scope: Scope, folder: str, names: Collection[str]) -> dict[str, dict[Node[_Guard], int]]:
@@ -149,8 +141,8 @@ class Guards:
                 found.setdefault(name, {})[reached] = free
         return found
 
-    def enter(self, outer: Scope, path: str, name: str, is_folder: bool, matches: Matches) -> Scope:
-        """The scope of `path`, from that of its folder and from what its `name` matches there."""
+    def enter(self, outer: Scope, path: str, named: str, is_folder: bool, matches: Matches) -> Scope:
+        """The scope of `path`, from that of its folder and what it matches as `named`: itself, or a link."""
         if outer.spared:
             return outer
         pending = {node: free for node, free in outer.pending.items() if node.repeats}
@@ -162,7 +154,7 @@ class Guards:
             if node.anywhere:
                 pending.setdefault(node.anywhere, node_free)
             for guard in node.values:
-                if guard.applies(name, is_folder):
+                if self._applies(guard, named, is_folder):
                     held.setdefault(guard.kind, guard.rule)
                     free = min(free, node_free)
 
@@ -170,19 +162,33 @@ class Guards:
             library = None if path in self._writable else Rule(path, Origin("interpreter"))
             rule = held.get(_Kind.READ_ONLY, library)
             return Scope({}, {}, ("read_only", rule) if rule else None, spared=True)
-        count = len(held)
-        if path in self._granted:
-            held.pop(_Kind.SECRET, None)
+        lifted = None
+        if path in self._granted and (lifted := held.pop(_Kind.SECRET, None)) and outer.denies_beneath:
+            held.setdefault(_Kind.PROTECTED, lifted)  # a read grant must not open a secret folder to writes
         if path in self._writable:
-            held.pop(_Kind.PROTECTED, None)
+            lifted = held.pop(_Kind.PROTECTED, lifted)
         verdict = self._judge(path, held) if held else None
-        return Scope(pending, held, verdict, free, lifted=len(held) < count)
+        return Scope(pending, held, verdict, free, lifted=lifted is not None)
+
+    def _applies(self, guard: _Guard, path: str, is_folder: bool) -> bool:
+        if guard.kind in (_Kind.DENY, _Kind.READ_ONLY):
+            return True
+        folder, _, name = path.rpartition("/")
+        lifting = self._granted if guard.kind is _Kind.SECRET else self._writable
+        if guard.globs[-1:] == ("*",) and folder in lifting:  # a default for all of a folder's entries
+            return False
+        return not (guard.files_only and (is_folder or _is_public(name)))
 
     def _judge(self, path: str, held: Mapping[_Kind, Rule]) -> Verdict:
         kind = min(held)
         # A denied folder on the way to an exception cannot be hidden whole. Its other entries are.
         is_passage = path in self._above_spared or (kind is _Kind.SECRET and path in self._above_granted)
         return "deny" if kind <= _Kind.SECRET and not is_passage else "read_only", held[kind]
+
+
+def _is_public(name: str) -> bool:
+    words = re.split(r"[._-]", name.lower())
+    return name in defaults.PUBLIC_NAMES or not defaults.PUBLIC_WORDS.isdisjoint(words)
 
 
 def compile_guards(rules: Rules, *, protected: Iterable[str], spared: Iterable[str]) -> Guards:

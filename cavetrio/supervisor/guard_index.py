@@ -14,7 +14,7 @@ import attrs
 from ..errors import CallRefused
 from ..linux import inotify
 from ..policy.guards import Guards, ancestors
-from .guard_walk import Abandoned, Entry, Mark, Walk, lstat, too_many
+from .guard_walk import Abandoned, Entry, Link, Mark, Walk, lstat, too_many
 
 MAX_MASKS = 4096  # each is a mount, in every cell
 SETTLE_SECONDS = 10.0
@@ -70,7 +70,7 @@ class GuardIndex:
         if events and any(walk.matters(*key, mask) for key, mask in events.items()):
             self._backlog = events
             return False
-        return walk.watcher.reliable and not walk.stale()
+        return walk.is_sound(block=False) and not walk.stale()
 
     def refresh(self) -> None:
         """Catch up with what has changed. It blocks. Raises CallRefused if no safe answer can be had."""
@@ -90,7 +90,7 @@ class GuardIndex:
         if self._busy.acquire(blocking=False):  # otherwise `refresh` does this on its way out
             try:
                 if self._walk:
-                    self._walk.watcher.close()
+                    self._walk.close()
                 self._walk = self._masks = None
             finally:
                 self._busy.release()
@@ -99,7 +99,7 @@ class GuardIndex:
         walk = self._walk
         if walk is not None:
             self._collect(walk)
-        if walk is None or self._masks is None or not walk.watcher.reliable:
+        if walk is None or self._masks is None or not walk.is_sound(block=True):
             walk, unobserved = self._rescan(), True
         else:
             stale = walk.stale()
@@ -136,7 +136,7 @@ class GuardIndex:
             walk.start()
         finally:
             if old:
-                old.watcher.close()
+                old.close()
         return walk
 
     def _collect(self, walk: Walk) -> None:
@@ -169,7 +169,7 @@ class GuardIndex:
         if maybe_replaced or masks != self._masks or stamps != self._stamps:
             self._masks = masks
         self._stamps, self._change_times = stamps, change_times
-        self._mounted = set(stamps).union(*map(ancestors, stamps))
+        self._mounted = {at for path in (*paths, *self._trees) for at in (path, *ancestors(path))}
         self._replaced = walk.changed = False
 
 
@@ -182,12 +182,13 @@ def _outermost(walk: Walk) -> tuple[Masks, list[str]]:
     wanted: dict[Mark, set[str]] = {"hidden": set(), "read_only": set(), "writable": set(), "pinned": set()}
     pins = wanted["pinned"]
     for entry, mark in walk.marks.items():
-        wanted[mark].add(entry.path)
+        if mark != "pinned" or isinstance(entry, Link) or entry.listed:
+            wanted[mark].add(entry.path)
         free = 0 if mark in ("pinned", "writable") or not entry.scope.verdict else entry.scope.free
         pins.update(folder for folder in ancestors(entry.path) if len(folder) > free)
         link = entry.via
         while link and link.parent:  # a target is guarded only while its link leads to it
-            pins.update(link.steps)
+            pins.update(step for step in link.steps if os.path.islink(step) or os.path.isdir(step))
             link = link.via
 
     kept: dict[str, Mark] = {}
@@ -195,16 +196,11 @@ def _outermost(walk: Walk) -> tuple[Masks, list[str]]:
     for path in sorted(set().union(*wanted.values())):
         above = next((kept[folder] for folder in ancestors(path) if folder in kept), None)
         mark = next(mark for mark, paths in wanted.items() if path in paths)
-        if above == "hidden" or (found := lstat(path)) is None:
+        if above == "hidden":
             continue
         if mark == "hidden" or (mark, above == "read_only") in (("read_only", False), ("writable", True)):
             kept[path] = mark
-        elif (
-            above != "read_only"
-            and stat.S_IFMT(found.st_mode) in (stat.S_IFDIR, stat.S_IFLNK)
-            and walk.is_writable(os.path.dirname(path))
-            and path != "/"
-        ):
+        elif above != "read_only" and path != "/" and walk.is_writable(os.path.dirname(path)):
             pinned.append(path)
 
     def having(mark: Mark) -> tuple[str, ...]:

@@ -18,12 +18,12 @@ from ..policy.guards import Alias, Guards, Matches, Scope, ancestors, trace
 
 # A folder with a longer path is hidden. This leaves room, under PATH_MAX, for a name and a new root.
 MAX_FOLDER_PATH = 3072
+MAX_DEPTH = 128  # likewise. Each folder above a hidden one may have to be pinned
 MAX_LINKS = 20_000
 
 _ENTRIES = inotify.REPLACED | inotify.ATTRIB
 _CONTENTS = inotify.MODIFY | inotify.CLOSE_WRITE
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
-_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _NO_SCOPE = Scope({}, {})
 
 Mark = Literal["hidden", "read_only", "writable", "pinned"]
@@ -65,7 +65,7 @@ class Entry:
         self.parent = parent
         self.scope = scope
         self.writable = writable
-        self.via: Link | None = parent if isinstance(parent, Link) else parent and parent.via
+        self.via: Link | None = parent if isinstance(parent, Link) else parent.via if parent else None
         self.children: dict[str, Entry] = {}  # by path
         self.listed: bool | None = None  # None if there was no need to try
         self.alive = True
@@ -94,6 +94,7 @@ class Walk:
         self, guards: Guards, trees: Mapping[str, bool], abandoned: Callable[[], bool], *, blind: bool
     ) -> None:
         self.watcher: inotify.Watcher[Entry] = inotify.Watcher(exhausted=blind)
+        self._mounts = inotify.MountWatcher()
         self.marks: dict[Entry, Mark] = {}
         self.polled: set[Entry] = set()  # folders that deliver no events
         self.changed = True  # set when marks may have changed; the reader clears it
@@ -101,14 +102,35 @@ class Walk:
         self._trees = trees
         self._abandoned = abandoned
         self._probes: dict[Entry, dict[str, tuple[int, ...] | None]] = {}
+        self._unlisted: set[Entry] = set()
         self._links = 0
         self._queue: list[tuple[Entry, bool]] = []  # to list or follow, and whether a folder above is polled
-        self._roots = [path for path in trees if trees.keys().isdisjoint(ancestors(path))]
+        # A tree inside another is met on the way, unless it lies in a folder that is not walked.
+        self._roots = [
+            path
+            for path in trees
+            if trees.keys().isdisjoint(ancestors(path)) or guards.scope_at(path, True).spared
+        ]
         self._above_trees = {folder for path in trees for folder in ancestors(path)}
 
     def start(self) -> None:
         self._queue += [(Link(root, None, None), False) for root in self._roots]
         self._work()
+
+    def close(self) -> None:
+        self.watcher.close()
+        self._mounts.close()
+
+    def is_sound(self, *, block: bool) -> bool:
+        """Whether the events tell all that has happened since the walk began."""
+        if not self.watcher.reliable or (not block and self._mounts.changed()):
+            return False
+        if block and any(at in self._above_trees or self._is_in_tree(at) for at in self._mounts.take()):
+            self.watcher.lost = True
+        return not self.watcher.lost
+
+    def _is_in_tree(self, path: str) -> bool:
+        return not self._trees.keys().isdisjoint((path, *ancestors(path)))
 
     def is_writable(self, path: str) -> bool:
         return any(self._trees.get(folder) for folder in (path, *ancestors(path)))
@@ -126,7 +148,7 @@ class Walk:
             return True
         path = os.path.join(listener.path, name)
         if not mask & inotify.REPLACED:
-            return path in listener.children and _access_changed(listener.children[path])
+            return path in listener.children and self._access_changed(listener.children[path])
         if mask & inotify.IS_FOLDER or path in listener.children or path in self._trees:
             return True
         if listener.scope.denies_beneath or self._guards.match(listener.scope, listener.path, (name,)):
@@ -137,12 +159,21 @@ class Walk:
         if not self.matters(listener, name, mask):
             return
         if isinstance(listener, Link):
-            if mask & inotify.REPLACED or any(map(_access_changed, listener.children.values())):
+            tops = listener.children.values()
+            if mask & inotify.REPLACED or listener.parent or not tops or any(map(self._access_changed, tops)):
                 self.redo(listener)
         elif listener.listed:
             self._revisit(listener, os.path.join(listener.path, name))
         else:
             self.changed = True  # a hidden file, whose size, time or mode may differ
+
+    def _access_changed(self, entry: Entry) -> bool:
+        """Whether a change of mode can matter. It may have been undone, after stopping a walk beneath."""
+        if entry.listed is None:
+            return False
+        if not os.access(entry.path, os.R_OK | os.X_OK, effective_ids=True):
+            return True
+        return any(f"{other.path}/".startswith(f"{entry.path}/") for other in self._unlisted)
 
     def redo(self, entry: Entry) -> None:
         if not entry.alive:
@@ -159,7 +190,11 @@ class Walk:
 
     def _revisit(self, folder: Entry, path: str) -> None:
         old = folder.children.pop(path, None)
-        if found := lstat(path):
+        try:
+            found = os.lstat(path)
+        except OSError as error:
+            self._hide_unlisted(folder, error)
+        else:
             name = path.rpartition("/")[2]
             matches = self._guards.match(folder.scope, folder.path, (name,)).get(name, {})
             self._add(folder, path, found.st_mode, matches, polled=False)
@@ -176,6 +211,7 @@ class Walk:
             entry.alive = False
             self.watcher.forget(entry)
             self.polled.discard(entry)
+            self._unlisted.discard(entry)
             self._probes.pop(entry, None)
             self._links -= isinstance(entry, Link) and entry.parent is not None
             if self.marks.pop(entry, None):
@@ -198,11 +234,8 @@ class Walk:
                 if step != "/" and not self._watch_name(step, _ENTRIES, link):
                     self._probes.setdefault(link, {})[step] = _probe(step)
         target = link.path if link.matches is None else link.steps[-1]
-        if self._trees.keys().isdisjoint((target, *ancestors(target))):
-            tops = [root for root in self._roots if target in ancestors(root)]
-        else:
-            tops = [target]
-        via = None if link.matches is None else Alias(target, os.path.basename(link.path), link.matches)
+        tops = [target] if self._is_in_tree(target) else [at for at in self._roots if target in ancestors(at)]
+        via = None if link.matches is None else Alias(target, link.path, link.matches)
         for top in tops:
             if (found := lstat(top)) and not stat.S_ISLNK(found.st_mode):
                 scope = self._guards.scope_at(top, stat.S_ISDIR(found.st_mode), via)
@@ -223,23 +256,31 @@ class Walk:
             finally:
                 os.close(fd)
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                raise
-            # What cannot be listed may hold anything. If it is gone, its folder reports that.
-            folder.listed = False
-            folder.scope = _NO_SCOPE
-            self._mark(folder, "hidden")
-            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG, *_GONE) and not polled:
-                self.polled.add(folder)
+            self._hide_unlisted(folder, error)
+
+    def _hide_unlisted(self, folder: Entry, error: OSError) -> None:
+        """What cannot be listed may hold anything."""
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise error
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            return  # it is gone, and an event will say so
+        folder.listed = False
+        folder.scope = _NO_SCOPE
+        self._unlisted.add(folder)
+        self._mark(folder, "hidden")
+        if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):  # no event will say that it has passed
+            self.polled.add(folder)
 
     def _read(self, folder: Entry, fd: int, polled: bool) -> None:
         handle = f"/proc/self/fd/{fd}"
-        if len(os.fsencode(folder.path)) > MAX_FOLDER_PATH:
+        if len(os.fsencode(folder.path)) > MAX_FOLDER_PATH or folder.path.count("/") > MAX_DEPTH:
             raise OSError(errno.ENAMETOOLONG, "too deep")
-        if os.readlink(handle) != folder.path:
+        opened = os.readlink(handle)  # cannot fail for want of /proc, which MountWatcher has opened
+        if opened not in (folder.path, f"{folder.path} (deleted)"):
             raise OSError(errno.ELOOP, "a folder above was swapped for a symlink")
         device = os.stat(".", dir_fd=fd).st_dev  # by name, so that it fails without the right to search
-        if not polled and not self.watcher.watch(handle, device, _ENTRIES, folder):
+        # Even a polled folder is watched, to notice a worker that moves folders during the walk.
+        if not self.watcher.watch(handle, device, _ENTRIES, folder) and not polled:
             self.polled.add(folder)
             polled = True
         with os.scandir(fd) as listing:
@@ -262,9 +303,8 @@ class Walk:
             self._add(folder, prefix + name, mode, matches.get(name, {}), polled)
 
     def _add(self, folder: Entry, path: str, mode: int, matches: Matches, polled: bool) -> None:
-        name = path.rpartition("/")[2]
         if not stat.S_ISLNK(mode):
-            scope = self._guards.enter(folder.scope, path, name, stat.S_ISDIR(mode), matches)
+            scope = self._guards.enter(folder.scope, path, path, stat.S_ISDIR(mode), matches)
             writable = folder.writable or self._trees.get(path, False)
             self._place(Entry(path, folder, scope, writable), folder, mode, polled)
         elif matches:
@@ -273,7 +313,7 @@ class Walk:
                 raise too_many("symlinks", MAX_LINKS, path)
             link = folder.children[path] = Link(path, folder, dict.fromkeys(matches, 0))
             self._queue.append((link, polled))
-            if self._guards.enter(_NO_SCOPE, path, name, os.path.isdir(path), matches).verdict:
+            if self._guards.enter(_NO_SCOPE, path, path, os.path.isdir(path), matches).verdict:
                 self._mark(link, "pinned")
 
     def _place(self, entry: Entry, parent: Entry, mode: int, polled: bool) -> None:
@@ -282,7 +322,7 @@ class Walk:
         in_read_only = parent.writable and parent.scope.verdict is not None
         if verdict == "deny" or (stat.S_ISFIFO(mode) and not entry.writable and not scope.spared):
             self._mark(entry, "hidden")
-            if not stat.S_ISDIR(mode) and not polled:
+            if not stat.S_ISDIR(mode):
                 self._watch_name(entry.path, _ENTRIES | _CONTENTS, entry)
         else:
             if entry.writable and verdict and (not in_read_only or entry.path in self._trees):
@@ -301,8 +341,3 @@ class Walk:
     def _mark(self, entry: Entry, mark: Mark) -> None:
         self.marks[entry] = mark
         self.changed = True
-
-
-def _access_changed(entry: Entry) -> bool:
-    can_list = os.R_OK | os.X_OK
-    return entry.listed is not None and entry.listed != os.access(entry.path, can_list, effective_ids=True)
