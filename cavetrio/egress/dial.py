@@ -151,14 +151,14 @@ class Dialer:
 async def _connect_first(addresses: Sequence[str], port: int) -> Peer:
     """Tries the addresses in order, each with a head start, and keeps the first that answers."""
     if len(addresses) == 1:
-        return await _connect(addresses[0], port)
+        return await Peer.connect(addresses[0], port)
     connected: list[Peer] = []
     failure = OSError()
 
     async def attempt(address: str, failed: trio.Event) -> None:
         nonlocal failure
         try:
-            connected.append(await _connect(address, port))
+            connected.append(await Peer.connect(address, port))
             nursery.cancel_scope.cancel()
         except OSError as error:
             failure = error
@@ -177,14 +177,3 @@ async def _connect_first(addresses: Sequence[str], port: int) -> Peer:
     finally:
         for peer in connected:
             peer.reset()
-
-
-async def _connect(address: str, port: int) -> Peer:
-    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-    peer = Peer(trio.socket.from_stdlib_socket(sock))
-    try:
-        await peer.socket.connect((address, port))
-    except BaseException:
-        peer.socket.close()
-        raise
-    return peer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 import h11
 import trio
@@ -17,6 +18,8 @@ from .refusal import CONNECTION_ERRORS, Refusal
 from .rules import end_to_end, without
 from .scrub import BodyScrubber, WebSocketScrubber, scrub_headers
 from .upstream import refused_by_upstream
+
+_CHUNKS_A_TURN = 64  # one read can hold thousands, and other calls must not wait for them all
 
 
 class Hangup(Exception):
@@ -45,8 +48,6 @@ class Channel:
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join([self.http.send(event) or b"" for event in events]):
             await self.stream.send_all(data)
-        else:
-            await trio.lowlevel.checkpoint()
 
     def start_next(self) -> bool:
         """Gets ready for another request, if the last one leaves the connection fit for it."""
@@ -108,7 +109,7 @@ class Exchange:
     async def _upload(self, request: h11.Request) -> None:
         events: list[h11.Event] = [request]
         while True:
-            events += self._ready_body()
+            events += islice(self._ready_body(), _CHUNKS_A_TURN)
             try:
                 await self._server.send(*events)
             except CONNECTION_ERRORS:
@@ -116,8 +117,8 @@ class Exchange:
             self._note_progress()
             if self._client.http.their_state is not h11.SEND_BODY:
                 break
+            await (self._client.read() if len(events) < _CHUNKS_A_TURN else trio.lowlevel.checkpoint())
             events = []
-            await self._client.read()
         # A client that stops waiting must not leave the server working for it.
         early, closed = self._client.http.trailing_data
         if not early and (closed or not await self._client.read()):
@@ -166,6 +167,7 @@ class Exchange:
         while isinstance(event := await self._from_server(), h11.Data):
             for piece in scrubber.feed(bytes(event.data)) if scrubber else [event.data]:
                 await self._send_body(piece)
+                await trio.lowlevel.checkpoint()  # one read can hold thousands of chunks, or a bomb
         assert isinstance(event, h11.EndOfMessage)
         if scrubber:
             await self._send_body(scrubber.finish())
@@ -204,6 +206,7 @@ class Exchange:
             while data:
                 for piece in scrubber.feed(bytes(data)) if scrubber else [data]:
                     await sink.stream.send_all(piece)
+                    await trio.lowlevel.checkpoint()
                 data = await source.stream.receive_some(CHUNK)
             if sink.stream is sink.peer:
                 await sink.peer.send_eof()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -11,7 +12,8 @@ import trio
 
 from .peer import CHUNK, Peer
 
-_PIPE_BYTES = 1 << 20  # also the most that is moved before other tasks get a turn
+_PIPE_BYTES = 1 << 20
+_TURN = 0.001  # seconds of splicing before other tasks run
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
@@ -57,6 +59,7 @@ async def _pump(source: Peer, sink: Peer, pipes: trio.Semaphore) -> None:
             raise _SinkGone from None
         # Making a pipe costs more than it saves on a short exchange.
         if len(data) == CHUNK and not source.unread and pipes.value:
+            sink.stop_pacing()
             pipes.acquire_nowait()
             try:
                 await _splice(source.socket.fileno(), sink.socket.fileno())
@@ -75,11 +78,15 @@ async def _splice(source: int, sink: int) -> None:
     try:
         with suppress(PermissionError):  # past the user's quota, a small pipe still works
             fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        turn_ends = 0.0
         while True:
-            await trio.lowlevel.wait_readable(source)
+            if time.monotonic() > turn_ends:
+                await trio.lowlevel.checkpoint()
+                turn_ends = time.monotonic() + _TURN
             try:
                 waiting = os.splice(source, write_end, _PIPE_BYTES, flags=_SPLICE)
             except BlockingIOError:
+                await trio.lowlevel.wait_readable(source)
                 continue
             if not waiting:
                 return

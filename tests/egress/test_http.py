@@ -44,9 +44,9 @@ async def test_expect_and_chunked_body(world):
     request = head(port, "Expect: 100-continue", "Transfer-Encoding: chunked", method="POST")
     stream = await (await world.call(named(port))).to_proxy(request)
     assert (await read_until(stream)).startswith(b"HTTP/1.1 100")
-    await stream.send_all(b"3\r\nabc\r\n40000\r\n" + bytes(0x40000) + b"\r\n0\r\n\r\n")
+    await stream.send_all(b"3\r\nabc\r\n" * 200 + b"40000\r\n" + bytes(0x40000) + b"\r\n0\r\n\r\n")
     assert (await read_until(stream)).startswith(b"HTTP/1.1 200")
-    assert site.requests[0]["body"] == b"abc" + bytes(0x40000)
+    assert site.requests[0]["body"] == b"abc" * 200 + bytes(0x40000)
 
 
 async def test_early_answer_reaches_a_client_that_is_still_sending(world):

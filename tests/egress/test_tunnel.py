@@ -141,8 +141,8 @@ async def test_back_pressure_and_cancellation(world):
         nonlocal sent
         try:
             while sent < 256 << 20:
-                await stream.send_all(bytes(1 << 20))
-                sent += 1 << 20
+                await stream.send_all(bytes(1 << 14))
+                sent += 1 << 14
         finally:
             closed.set()
 
