@@ -1,1 +1,69 @@
-"""Run each tool call in a fresh, confined Linux worker."""
+"""Run each tool call in a fresh, confined Linux worker.
+
+Names load on first use, so that a tool's `import cavetrio` brings in nothing of the host's half.
+"""
+
+from .errors import (
+    CallRefused,
+    IsolationError,
+    LimitExceeded,
+    PolicyError,
+    SandboxError,
+    ToolError,
+    ToolFailed,
+    WorkerFailed,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .policy import Policy
+    from .supervisor.blocking import BlockingSandbox, open_sandbox_sync
+    from .supervisor.result import Denial, Event, Result, Tool, Usage
+    from .supervisor.sandbox import Events, Sandbox, Session, open_sandbox
+    from .worker.api import host, progress, tool
+
+__all__ = [
+    "BlockingSandbox",
+    "CallRefused",
+    "Denial",
+    "Event",
+    "Events",
+    "IsolationError",
+    "LimitExceeded",
+    "Policy",
+    "PolicyError",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+    "Session",
+    "Tool",
+    "ToolError",
+    "ToolFailed",
+    "Usage",
+    "WorkerFailed",
+    "host",
+    "open_sandbox",
+    "open_sandbox_sync",
+    "progress",
+    "tool",
+]
+
+_HOMES = {
+    "policy": ("Policy",),
+    "supervisor.blocking": ("BlockingSandbox", "open_sandbox_sync"),
+    "supervisor.result": ("Denial", "Event", "Result", "Tool", "Usage"),
+    "supervisor.sandbox": ("Events", "Sandbox", "Session", "open_sandbox"),
+    "worker.api": ("host", "progress", "tool"),
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(__import__(home, globals(), None, [name], 1), name)
+                return value
+        raise AttributeError(f"module 'cavetrio' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

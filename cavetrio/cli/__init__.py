@@ -1,1 +1,39 @@
 """The command line. Runs in the host."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ..errors import SandboxError
+
+# Each command's module, loaded only when it is used.
+_COMMANDS = {"call": "tools", "tools": "tools", "run": "run", "policy": "policy"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f".{_COMMANDS[cmd_name]}", __name__), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SandboxError as error:
+            from .terminal import report
+
+            report(error, as_json=False)
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, name="cavetrio", context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="cavetrio", prog_name="cavetrio")
+def main() -> None:
+    """Run tools and commands in fresh Linux workers, confined by a policy."""

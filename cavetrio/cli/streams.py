@@ -1,0 +1,131 @@
+"""Connects a command to our stdin, or to our terminal. It gets a pipe or a terminal of its own, never ours.
+
+Threads do the copying, since our own descriptors are shared with the shell and must stay blocking.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import termios
+import threading
+import time
+import tty
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from ..linux.processes import read_proc
+from ..supervisor.job import Attachment
+from ..wire import packets
+
+_CHUNK = 1 << 16
+_CTRL_C = b"\x03"
+_GRACE = 0.5  # seconds for a program to act on Ctrl-C
+_LOCAL_MODES = 3
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+def _copy(source: int, target: int, on_data: Callable[[bytes], object] = len) -> None:
+    with suppress(OSError):  # either end may close at any time
+        while select.select([source], [], []) and (data := os.read(source, _CHUNK)):
+            on_data(data)
+            write_all(target, data)
+
+
+def _in_background(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+def _is_in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return True  # not our controlling terminal, so using it cannot stop us
+
+
+class Streams:
+    def __init__(self, *, may_use_terminal: bool) -> None:
+        self._undo = ExitStack()
+        self.variables: dict[str, str] = {}
+        if os.isatty(0) and not _is_in_foreground():
+            self.attachment = Attachment()
+        elif may_use_terminal and os.isatty(0) and os.isatty(1):
+            self.attachment = self._attach_terminal()
+        else:
+            self.attachment = self._attach_pipe()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def _attach_pipe(self) -> Attachment:
+        reader, writer = os.pipe()
+        self._undo.callback(os.close, reader)
+
+        def feed() -> None:
+            _copy(0, writer)
+            os.close(writer)
+
+        _in_background(feed)
+        return Attachment([reader])
+
+    def _attach_terminal(self) -> Attachment:
+        self.variables = {"TERM": os.environ.get("TERM", "dumb")}
+        self._master: int | None = None
+        self._modes = termios.tcgetattr(0)
+        ours, theirs = socket.socketpair()
+        previous = signal.signal(signal.SIGWINCH, lambda *_: self._copy_size())
+        # Dropping unread input also drops what the terminal answered to the command's escape sequences.
+        self._undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, self._modes)
+        self._undo.callback(signal.signal, signal.SIGWINCH, previous)
+        self._undo.callback(_in_background(lambda: self._serve_terminal(ours)).join, 5)
+        self._undo.enter_context(theirs)
+        return Attachment([theirs.fileno()], [stream for stream in (0, 1, 2) if os.isatty(stream)])
+
+    def _serve_terminal(self, link: socket.socket) -> None:
+        with link:
+            try:
+                _, (master,) = packets.receive_bytes(link, 1)
+            except EOFError:
+                return  # the command was refused
+            self._master = master
+            termios.tcsetattr(master, termios.TCSANOW, self._modes)
+            self._copy_size()
+            tty.setraw(0, termios.TCSANOW)
+            link.send(b"+")
+        _in_background(lambda: _copy(0, master, self._notice_interrupt))
+        _copy(master, 1)
+
+    def _copy_size(self) -> None:
+        if self._master is not None:
+            termios.tcsetwinsize(self._master, termios.tcgetwinsize(0))
+
+    def _notice_interrupt(self, typed: bytes) -> None:
+        if _CTRL_C in typed:
+            _in_background(self._end_unless_interactive)
+
+    def _end_unless_interactive(self) -> None:
+        """To a shell or a prompt, Ctrl-C is a key. Anything else that outlasts it is ended."""
+        time.sleep(_GRACE)
+        assert self._master is not None
+        with suppress(OSError, termios.error):
+            foreground = os.tcgetpgrp(self._master)
+            fields = read_proc(f"/proc/{foreground}/stat").rpartition(b")")[2].split()
+            has_job_control = int(fields[3]) != foreground or int(fields[30]) >> signal.SIGTTOU - 1 & 1
+            if not has_job_control and termios.tcgetattr(self._master)[_LOCAL_MODES] & termios.ICANON:
+                os.kill(os.getpid(), signal.SIGINT)

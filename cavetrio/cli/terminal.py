@@ -1,0 +1,67 @@
+"""Printing results and errors, in which any text may have come from a tool or a user's file."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import click
+
+from ..errors import SandboxError, ToolFailed
+
+if TYPE_CHECKING:
+    from ..supervisor.result import Result
+
+# Control characters but for tab and line feed, the marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text`, with whatever a terminal would act on spelt out."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def print_json(data: object) -> None:
+    text = json.dumps(
+        data, ensure_ascii=False, indent=2 if click.get_text_stream("stdout").isatty() else None
+    )
+    click.echo(_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text))
+
+
+def result_data(result: Result) -> dict[str, Any]:
+    """Output is read as UTF-8, and files are in base64."""
+    return {
+        "value": result.value,
+        "exit_code": result.exit_code,
+        "stdout": result.stdout.decode(errors="backslashreplace"),
+        "stderr": result.stderr.decode(errors="backslashreplace"),
+        "files": {name: base64.b64encode(content).decode() for name, content in result.files.items()},
+        "truncated": result.truncated,
+        "usage": attrs.asdict(result.usage),
+        "denials": [attrs.asdict(denial) for denial in result.denials],
+    }
+
+
+def note(text: str) -> None:
+    click.echo(printable(f"cavetrio: {text}"), err=True)
+
+
+def report(error: SandboxError, *, as_json: bool) -> None:
+    if not as_json:
+        return note(str(error))
+    details = {"code": error.code, "message": error.message, "hint": error.hint}
+    if isinstance(error, ToolFailed):
+        details["traceback"] = error.traceback
+    return print_json({"error": details, **(result_data(error.result) if error.result else {})})
+
+
+def note_what_is_missing(result: Result) -> None:
+    """What a user who sees only the value or the output would otherwise never learn."""
+    for denial in result.denials:
+        note(f"the policy refused {denial.kind} {denial.target!r}. To allow it: {denial.hint}")
+    if result.files:
+        names = ", ".join(list(result.files)[:5]) + (", ..." if len(result.files) > 5 else "")
+        note(f"the temporary workspace held {names}. To keep files, pass --workspace DIR or --json")

@@ -1,0 +1,202 @@
+"""Builds the files that a worker sees: a skeleton once for each plan, and a view of it for each cell."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from ..linux import mounts, namespaces
+from ..linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
+from ..linux.paths import locate_exactly
+from ..wire import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..wire.blueprint import BindMode, Blueprint, View
+
+# Folders of the keeper's own root.
+_HOST = "/host"
+_SKELETON = "/skeleton"
+_VIEW = "/view"
+_PLACEHOLDERS = "/placeholders"
+
+PLAIN = NO_SETUID | NO_DEVICES
+_FLAGS = {
+    "read": PLAIN | READ_ONLY,
+    "staged": PLAIN | READ_ONLY,
+    "write": PLAIN,
+    "device": NO_SETUID | NO_EXEC | READ_ONLY,  # still takes writes, but not a new mode or owner
+}
+# The rest of /proc describes the host, and much of it opens to root with no capability.
+_SHOWN_IN_PROC = frozenset(
+    (
+        "cgroups",
+        "cpuinfo",
+        "filesystems",
+        "loadavg",
+        "meminfo",
+        "stat",
+        "swaps",
+        "sys",
+        "uptime",
+        "version",
+        "vmstat",
+    )
+)
+
+
+def build_skeleton(blueprint: Blueprint) -> None:
+    """Move the keeper to a root in memory, which holds the skeleton. Nothing is written to disk."""
+    mounts.stop_propagation()
+    mounts.mount_new("tmpfs", "/dev", PLAIN, "mode=755")  # any folder would do: the pivot uncovers it
+    for folder in (_HOST, _SKELETON, _VIEW, _PLACEHOLDERS, "/proc"):
+        os.mkdir("/dev" + folder)
+    mounts.pivot("/dev", "." + _HOST)
+    mounts.mount_new("proc", "/proc", PLAIN | NO_EXEC)
+    for folder in blueprint["folders"]:
+        os.makedirs(_SKELETON + folder, exist_ok=True)
+    for path, content in blueprint["files"].items():
+        file = os.open(_SKELETON + path, os.O_WRONLY | os.O_CREAT, 0o555)
+        with open(file, "wb") as writer:
+            writer.write(content)
+    # Last, so that nothing above is written through one.
+    for path, target in blueprint["links"].items():
+        os.symlink(target, _SKELETON + path)
+
+
+def enter_view(blueprint: Blueprint, view: View) -> None:
+    """Move this process to a mount namespace that holds the plan's files and nothing else."""
+    namespaces.unshare(namespaces.MOUNT)
+    mounts.bind(_locate(_SKELETON), _locate(_VIEW), _FLAGS["read"])
+    mounts.mount_new("tmpfs", _PLACEHOLDERS, PLAIN)
+    builder = _ViewBuilder()
+    workspace = view["workspace"]
+    binds = dict(blueprint["binds"])
+    binds.update([workspace] if workspace else [])
+    for path, mode in sorted(binds.items()):
+        if workspace and path == workspace[0]:
+            builder.make_room(path)
+        builder.show(path, mode, view["pinned"])
+    builder.make_read_only(view["read_only"], but=view["writable"])
+    for path in view["hidden"]:
+        builder.hide(path)
+    builder.add_kernel_filesystems()
+    builder.close()
+    mounts.pivot(_VIEW)
+
+
+class Underlay:
+    """What a folder holds, kept so that it can be shown again once the folder has been mounted over."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._names = os.listdir(self.descriptor)
+
+    def show_again(self) -> None:
+        for name in self._names:
+            target = f"{self._path}/{name}"
+            mode = os.lstat(name, dir_fd=self.descriptor).st_mode
+            if stat.S_ISLNK(mode):
+                os.symlink(os.readlink(name, dir_fd=self.descriptor), target)
+                continue
+            (os.mkdir if stat.S_ISDIR(mode) else os.mknod)(target)
+            mounts.bind(locate_exactly(self.descriptor, name), _locate(target))
+
+
+def _locate(path: str) -> int:
+    return os.open(path, os.O_PATH)
+
+
+class _ViewBuilder:
+    def __init__(self) -> None:
+        self._host = _locate(_HOST)
+        self._skeleton = _locate(_SKELETON)
+        self._view = _locate(_VIEW)
+        self._placeholders = 0
+        self._blank_file = self._make_placeholder(is_folder=False)
+        self._blank_folder = self._make_placeholder(is_folder=True)
+
+    def close(self) -> None:
+        # A descriptor of the host's tree would be a way out of the view.
+        for descriptor in (self._host, self._skeleton, self._view):
+            os.close(descriptor)
+
+    def show(self, path: str, mode: BindMode, pinned: list[str]) -> None:
+        source = self._skeleton if mode == "staged" else self._host
+        pins = [each for each in pinned if each.startswith(path + "/")] if mode == "write" else []
+        if pins:
+            # The kernel will not rename or remove a name that is mounted on anywhere in the namespace.
+            # Mounting on a copy of the tree that is then covered has that effect and no other.
+            mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS["read"])
+            for pin in reversed(pins):
+                self._blank_out(pin)
+        mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS[mode])
+
+    def make_room(self, workspace: str) -> None:
+        """Make the workspace's mount point for this cell alone: in the skeleton, its siblings would see it."""
+        parent = workspace
+        while not os.path.lexists(_VIEW + parent):
+            parent = os.path.dirname(parent)
+        if parent == workspace:
+            return
+        underlay = Underlay(_VIEW + parent)
+        mounts.mount_new("tmpfs", _VIEW + parent, PLAIN, "mode=755")
+        underlay.show_again()
+        os.makedirs(_VIEW + workspace)
+        cover = _locate(_VIEW + parent)
+        mounts.restrict(cover, READ_ONLY, recursive=False)
+        os.close(cover)
+        os.close(underlay.descriptor)
+
+    def make_read_only(self, paths: list[str], *, but: list[str]) -> None:
+        still_writable = {path: self._find(path) for path in but}  # these descriptors keep to today's mounts
+        for path in sorted([*paths, *but]):
+            if path in still_writable:
+                mounts.bind(still_writable[path], self._find(path))
+            else:
+                mounts.bind(self._find(path), self._find(path), _FLAGS["read"])
+
+    def hide(self, path: str) -> None:
+        target = self._find(path)
+        original = os.fstat(target)
+        is_folder = stat.S_ISDIR(original.st_mode)
+        placeholder = self._make_placeholder(is_folder=is_folder)
+        if not is_folder:
+            # With the same size, time and executable bit, git takes a tracked file to be unchanged.
+            os.truncate(placeholder, original.st_size)
+            os.chmod(placeholder, original.st_mode & stat.S_IXUSR)
+        os.utime(placeholder, ns=(original.st_atime_ns, original.st_mtime_ns))
+        mounts.bind(_locate(placeholder), target, _FLAGS["read"] | NO_EXEC)
+
+    def add_kernel_filesystems(self) -> None:
+        mounts.mount_new("devpts", _VIEW + "/dev/pts", NO_SETUID | NO_EXEC, "newinstance,ptmxmode=666,max=64")
+        mounts.mount_new("proc", _VIEW + "/proc", PLAIN | NO_EXEC | READ_ONLY)
+        for entry in list(os.scandir(_VIEW + "/proc")):
+            if not (entry.name in _SHOWN_IN_PROC or entry.name.isdigit() or entry.is_symlink()):
+                self._blank_out("/proc/" + entry.name)
+
+    def _blank_out(self, path: str) -> None:
+        target = self._find(path)
+        blank = self._blank_folder if stat.S_ISDIR(os.fstat(target).st_mode) else self._blank_file
+        mounts.bind(_locate(blank), target, _FLAGS["read"])
+
+    def _find(self, path: str) -> int:
+        """A path that has gone may only have moved, so that fails the cell, and the supervisor looks again."""
+        return locate_exactly(self._view, path, link=True)
+
+    def _make_placeholder(self, *, is_folder: bool) -> str:
+        self._placeholders += 1
+        path = f"{_PLACEHOLDERS}/{self._placeholders}"
+        (os.mkdir if is_folder else os.mknod)(path, 0)
+        return path
+
+
+def private_folders(blueprint: Blueprint, view: View) -> dict[str, str]:
+    """Those of /tmp and its like that the policy has not replaced with the host's."""
+    shown = [path + "/" for path, _ in (*blueprint["binds"], *filter(None, [view["workspace"]]))]
+    return {
+        place: source
+        for place, source in layout.SHARED_FOLDERS.items()
+        if not (place + "/").startswith(tuple(shown))
+    }

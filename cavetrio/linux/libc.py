@@ -1,0 +1,54 @@
+"""The C library, for the calls that `os` lacks. Every failure raises."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall = _libc.syscall
+_syscall.restype = ctypes.c_long
+
+# Calls since Linux 5.1 have one number everywhere. Older ones are listed as (x86-64, aarch64).
+_COLUMN = int(os.uname().machine == "aarch64")
+_NUMBERS = {
+    "capset": (126, 91)[_COLUMN],
+    "kcmp": (312, 272)[_COLUMN],
+    "mount": (165, 40)[_COLUMN],
+    "pivot_root": (155, 41)[_COLUMN],
+    "prctl": (157, 167)[_COLUMN],
+    "seccomp": (317, 277)[_COLUMN],
+    "setns": (308, 268)[_COLUMN],
+    "umount2": (166, 39)[_COLUMN],
+    "unshare": (272, 97)[_COLUMN],
+    "connect": (42, 203)[_COLUMN],
+    "open_tree": 428,
+    "move_mount": 429,
+    "close_range": 436,
+    "openat2": 437,
+    "pidfd_getfd": 438,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+
+
+def syscall(name: str, *arguments: int | bytes | None) -> int:
+    """Make a system call. Bytes are passed by address, and the kernel must only read them."""
+    # ctypes would pass a bare int as 32 bits, and leave the register's upper half undefined.
+    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = _syscall(_NUMBERS[name], *widened)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result
+
+
+def address_of(data: bytes) -> int:
+    """For a structure that points at `data`, which the caller keeps alive."""
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+
+
+def flush_c_streams() -> None:
+    _libc.fflush(None)

@@ -1,0 +1,56 @@
+"""Loading compiled seccomp filters, and answering their notifications."""
+
+from __future__ import annotations
+
+import fcntl
+import struct
+
+from .libc import address_of, syscall
+
+_SET_MODE_FILTER = 1
+_NEW_LISTENER = 1 << 3
+# Once the keeper has taken a call, only a fatal signal interrupts it, so that it is not done twice.
+_WAIT_KILLABLY = 1 << 5
+_CONTINUE = 1
+_INSTRUCTION_SIZE = 8
+
+_RECEIVE = 0xC050_2100
+_SEND = 0xC018_2101
+_ID_VALID = 0x4008_2102
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+
+
+def load(program: bytes, flags: int = 0) -> int:
+    header = struct.pack("HP", len(program) // _INSTRUCTION_SIZE, address_of(program))
+    return syscall("seccomp", _SET_MODE_FILTER, flags, header)
+
+
+def load_with_listener(program: bytes) -> int:
+    try:
+        return load(program, _NEW_LISTENER | _WAIT_KILLABLY)
+    except OSError:  # before Linux 5.19
+        return load(program, _NEW_LISTENER)
+
+
+class Notification:
+    """A system call that waits for an answer. Raises FileNotFoundError if its thread has given up."""
+
+    def __init__(self, listener: int) -> None:
+        self._listener = listener
+        fields = _NOTIFICATION.unpack(fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size)))
+        self._id: int = fields[0]
+        self.thread: int = fields[1]
+        self.number: int = fields[3]
+        self.arguments: tuple[int, ...] = fields[6:]
+
+    def check_waiting(self) -> None:
+        """Call after looking the thread up by number, which may since have gone to another."""
+        fcntl.ioctl(self._listener, _ID_VALID, struct.pack("Q", self._id))
+
+    def answer(self, error: int = 0) -> None:
+        """End the call without running it: with 0, or with this errno."""
+        fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, 0, -error, 0))
+
+    def proceed(self) -> None:
+        """Let the kernel run the call. What its pointers lead to may have changed by then."""
+        fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, 0, 0, _CONTINUE))

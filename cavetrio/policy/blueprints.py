@@ -1,0 +1,122 @@
+"""Turns a plan into the plain data that the keeper and the template apply."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, cast
+
+import attrs
+
+from . import baseline
+from .hosts import is_address
+from .paths import is_beneath, lineage, nearest
+from .plan import Plan
+from .programs import interpreters_of
+from .seccomp_filter import compile_filter, worker_filter
+
+if TYPE_CHECKING:
+    from ..wire.blueprint import Blueprint, Caps, Program
+
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def start_command(executable: str, flags: str, module: str, paths: list[str]) -> list[str]:
+    """The command line that runs one of our modules' `main`, with `paths` after the standard library."""
+    return [executable, flags, "-c", f"import sys; sys.path += {paths!a}; from {module} import main; main()"]
+
+
+def loader_environment() -> dict[str, str]:
+    """Some builds of Python find their own shared library through LD_LIBRARY_PATH alone."""
+    own = os.path.join(sys.base_prefix, "lib")
+    return {"LD_LIBRARY_PATH": own} if own in os.environ.get("LD_LIBRARY_PATH", "").split(":") else {}
+
+
+def make_blueprint(
+    plan: Plan,
+    *,
+    landlock_abi: int,
+    extra_files: Mapping[str, bytes],
+    extra_environment: Mapping[str, str],
+    proxy_port: int | None,
+    watched: frozenset[str] = frozenset(),
+) -> Blueprint:
+    rules, staged = plan.rules, plan.staged
+    files = {**baseline.made_up_files(), **extra_files, **(staged.files if staged else {})}
+    links = baseline.LINKS | dict(plan.links)
+    folders = {*baseline.MOUNT_POINTS, *plan.workspaces, *(staged.read_grants if staged else ())}
+    for path, grant in plan.grants.items():
+        if os.path.isdir(path) or grant.mode == "staged":
+            folders.add(path)
+        else:
+            files.setdefault(path, b"")  # a mount point
+    folders.update(os.path.dirname(path) for path in (*files, *links))
+    taken = {*files, *(ancestor for folder in folders for ancestor in lineage(folder))}
+    seccomp = compile_filter(rules, watched=watched)
+    listed = {entry.host for entry in rules.network if is_address(entry.host)}
+    return {
+        "files": files,
+        "links": {path: target for path, target in links.items() if path not in taken},
+        "folders": sorted(folders),
+        "readable": ["/etc", *(staged.read_grants if staged else ())],
+        "binds": [(path, grant.mode) for path, grant in plan.grants.items()],
+        "executable": _executable(plan),
+        "programs": list(plan.programs),
+        "interpreter": _with_interpreters(plan, [plan.interpreter.executable]),
+        "role": plan.role,
+        "landlock_abi": landlock_abi,
+        "filter": seccomp.program,
+        "notified": dict(seccomp.notified),
+        "addresses": {
+            (host, entry.port)
+            for entry in rules.network
+            for host in (("127.0.0.1", "::1") if entry.host == "localhost" else {entry.host} & listed)
+        },
+        "stand_in_ports": {entry.port for entry in rules.network} | set(filter(None, [proxy_port])),
+        "limits": cast("Caps", attrs.asdict(rules.limits)),
+        "command": start_command(
+            plan.interpreter.executable, "-Ps", "cavetrio.worker.template", [PACKAGE_PARENT]
+        ),
+        "environment": _environment(plan) | dict(extra_environment) | dict(rules.env),
+    }
+
+
+def make_program(plan: Plan) -> Program:
+    staged = plan.staged
+    libraries = list(staged.libraries) if staged else []
+    if staged and any(b"async def" in staged.files[path] for path in staged.code):
+        libraries.append("asyncio")
+    return {
+        "role": plan.role,
+        "entry": staged.entry_module if staged else None,
+        "library_paths": list(plan.interpreter.library_paths),
+        "import_paths": list(staged.import_paths) if staged else [],
+        "shadowed": list(staged.shadowed) if staged else [],
+        "code": dict(staged.code) if staged else {},
+        "libraries": libraries if plan.role == "tools" else [],
+        "preload": [rule.value for rule in plan.rules.preload] if staged else [],
+        "worker_filter": worker_filter(),
+    }
+
+
+def _executable(plan: Plan) -> list[str] | None:
+    # With no subprocesses a command must still start, so there the keeper refuses every later program.
+    if plan.rules.subprocesses is True or (plan.role == "commands" and plan.rules.subprocesses is False):
+        return None
+    return _with_interpreters(plan, list(plan.programs))
+
+
+def _with_interpreters(plan: Plan, programs: list[str]) -> list[str]:
+    needed = {os.path.realpath(each) for program in programs for each in (program, *interpreters_of(program))}
+    return sorted(path for path in needed if nearest(path, plan.grants))
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    environment = baseline.environment(plan.search_path) | loader_environment()
+    prefixes = (sys.prefix, sys.base_prefix)
+    # A new interpreter would not find these by itself: the user's site folder, or what PYTHONPATH added.
+    further = [
+        path for path in plan.interpreter.library_paths if not any(is_beneath(path, p) for p in prefixes)
+    ]
+    return environment | ({"PYTHONPATH": ":".join(further)} if further else {})

@@ -1,0 +1,201 @@
+"""Compiles rules to a plan: what a worker can see, change and start. It reads the disk and changes nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+
+from ..errors import PolicyError
+from ..wire import layout
+from . import baseline
+from .guards import Guards, compile_guards
+from .model import Origin, Rule, Rules
+from .paths import Resolver, is_beneath, nearest
+from .programs import find_program, interpreters_of
+
+if TYPE_CHECKING:
+    from ..staging import Interpreter, Staged
+    from ..wire.blueprint import BindMode, Role
+
+_SYSTEM = Origin("the system baseline")
+_INTERPRETER = Origin("the interpreter")
+_KERNELS_OWN = ("/proc", "/dev/pts", "/dev/fd", "/dev/mqueue")
+_NEVER_WHOLE = ("/", "/dev", "/sys", layout.SCRATCH)
+
+
+@attrs.frozen
+class Grant:
+    mode: BindMode
+    origin: Origin
+
+    @property
+    def is_from_policy(self) -> bool:
+        return self.origin not in (_SYSTEM, _INTERPRETER)
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    """Paths are real: `links` holds the symlinks that lead to them."""
+
+    rules: Rules
+    role: Role
+    staged: Staged | None
+    interpreter: Interpreter
+    grants: Mapping[str, Grant]
+    links: Mapping[str, str]
+    workspaces: Mapping[str, Origin]
+    guards: Guards
+    search_path: tuple[str, ...]
+    programs: Mapping[str, Origin]  # those that `subprocesses` lists
+
+    @property
+    def trees(self) -> list[tuple[str, bool]]:
+        """The host's own files among the grants, which `deny` and `read_only` apply to, and if writable."""
+        own = ((path, grant) for path, grant in self.grants.items() if grant.is_from_policy)
+        return [(path, grant.mode == "write") for path, grant in own if grant.mode != "device"]
+
+
+def compile_plan(
+    rules: Rules,
+    *,
+    interpreter: Interpreter,
+    role: Role = "tools",
+    staged: Staged | None = None,
+    policy_files: Iterable[str] = (),
+) -> Plan:
+    paths = _Paths(rules)
+    for path in baseline.system_paths():
+        paths.grant(Rule(path, _SYSTEM), "read")
+    for path in filter(os.path.exists, baseline.DEVICES):
+        paths.grant(Rule(path, _SYSTEM), "device")
+    for path in interpreter.read:
+        paths.grant(Rule(path, _INTERPRETER), "read")
+    libraries = list(paths.grants)
+    for rule in rules.read:
+        paths.grant(paths.checked(rule, "read"), "read")
+    for rule in rules.write:
+        paths.grant(paths.checked(rule, "write"), "write" if rules.side_effects else "read")
+    workspaces = {
+        paths.follow(paths.checked(rule, "workspaces").value): rule.origin for rule in rules.workspaces
+    }
+    search_path = _search_path(rules, interpreter)
+    programs = _list_programs(rules, search_path, paths)
+    if staged and staged.files:
+        paths.shield(staged.root, libraries)
+    later_run = [*policy_files, *(staged.code if staged else ()), *filter(None, [interpreter.environment])]
+    protected = [paths.resolver.resolve(path)[0] for path in later_run]
+    guards = compile_guards(rules, protected=[*later_run, *protected], spared=libraries)
+    return Plan(
+        rules=rules,
+        role=role,
+        staged=_without_denied(staged, rules, guards) if staged and role != "commands" else None,
+        interpreter=interpreter,
+        grants=paths.without_repeats(workspaces),
+        links=paths.links,
+        workspaces=workspaces,
+        guards=guards,
+        search_path=search_path,
+        programs=programs,
+    )
+
+
+def _invalid(rule: Rule, message: str, hint: str) -> PolicyError:
+    return PolicyError("cave_sandbox_profile_invalid", f"{rule.origin}: {message}", hint)
+
+
+def _without_denied(staged: Staged, rules: Rules, guards: Guards) -> Staged:
+    """A written `deny` wins over `sources` too."""
+    verdicts = {path: guards.verdict(os.path.realpath(path)) for path in staged.files} if rules.deny else {}
+    denied = {
+        path
+        for path, verdict in verdicts.items()
+        if verdict and verdict[0] == "deny" and verdict[1] in rules.deny
+    }
+    if not denied:
+        return staged
+    files = {path: content for path, content in staged.files.items() if path not in denied}
+    return attrs.evolve(
+        staged, files=files, code={path: code for path, code in staged.code.items() if path in files}
+    )
+
+
+def _search_path(rules: Rules, interpreter: Interpreter) -> tuple[str, ...]:
+    if (chosen := dict(rules.env).get("PATH")) is not None:
+        return tuple(chosen.split(":"))
+    return tuple(dict.fromkeys((os.path.dirname(interpreter.executable), *baseline.SYSTEM_PATH)))
+
+
+def _list_programs(rules: Rules, search_path: tuple[str, ...], paths: _Paths) -> dict[str, Origin]:
+    programs = {}
+    for rule in () if isinstance(rules.subprocesses, bool) else rules.subprocesses:
+        found = find_program(rule.value, tuple(filter(os.path.isabs, search_path)))
+        if not found:
+            hint = f"Install it, or give its full path. Names are looked up in {':'.join(search_path)}."
+            raise _invalid(rule, f"subprocesses lists {rule.value!r}, which is not a program here", hint)
+        for path in found:
+            real = paths.follow(paths.checked(Rule(path, rule.origin), "subprocesses").value)
+            programs[real] = rule.origin
+            if nearest(real, paths.grants) is None:
+                paths.grant(Rule(path, rule.origin), "read")
+            for needed in interpreters_of(real):
+                paths.follow(needed)
+    return programs
+
+
+class _Paths:
+    def __init__(self, rules: Rules) -> None:
+        self.resolver = Resolver()
+        self.grants: dict[str, Grant] = {}
+        self.links: dict[str, str] = {}
+        self._writable = {self.resolver.resolve(rule.value)[0] for rule in (*rules.write, *rules.workspaces)}
+
+    def follow(self, path: str) -> str:
+        real, links = self.resolver.resolve(path)
+        self.links |= links
+        return real
+
+    def grant(self, rule: Rule, mode: BindMode) -> None:
+        real = self.follow(rule.value)
+        is_device = real.startswith("/dev/") and os.path.exists(real) and os.stat(real).st_rdev != 0
+        if real not in self.grants or mode == "write":
+            self.grants[real] = Grant("device" if is_device and mode == "write" else mode, rule.origin)
+
+    def checked(self, rule: Rule, key: str) -> Rule:
+        real, links = self.resolver.resolve(rule.value)
+        named = f"{key} names {rule.value!r}"
+        is_kernels = any(is_beneath(path, own) for own in _KERNELS_OWN for path in (real, rule.value))
+        if real in _NEVER_WHOLE or is_kernels or (key != "read" and is_beneath(real, "/sys")):
+            hint = "Name the folders or devices that the tool needs, one by one."
+            raise _invalid(rule, f"{named}, which would open the host's processes or kernel", hint)
+        if key != "write" and not os.path.exists(real):
+            raise _invalid(rule, f"{named}, which does not exist", "Make it, or correct the path.")
+        for link in links:
+            # An earlier call may have made that link, to point this rule at whatever it likes.
+            if (folder := nearest(os.path.dirname(link), self._writable)) and not is_beneath(real, folder):
+                message = f"{named}, which leads out of the writable {folder!r} by the symlink {link!r}"
+                raise _invalid(rule, message, f"If that is meant, name {real!r} itself.")
+        return rule
+
+    def shield(self, root: str, libraries: list[str]) -> None:
+        """A project that is installed in a system folder stays as private as any other."""
+        holder = nearest(root, self.grants)
+        is_installed = any(name in root.split("/") for name in ("site-packages", "dist-packages"))
+        if holder in libraries and holder != root and not is_installed:
+            self.grants[root] = Grant("staged", _SYSTEM)
+
+    def without_repeats(self, workspaces: Iterable[str]) -> dict[str, Grant]:
+        """Drop a grant that an outer one already gives: a mount more would only stop renames across it."""
+        kept: dict[str, Grant] = {}
+        for path, grant in sorted(self.grants.items()):
+            outer = kept.get(nearest(path, kept) or "")
+            if grant.is_from_policy:
+                is_given = outer and outer.is_from_policy and outer.mode in ("write", grant.mode)
+            else:
+                # The interpreter stays read-only inside a write grant or a workspace.
+                is_given = outer and outer.mode == grant.mode and not nearest(path, self._writable)
+            if not is_given or grant.mode == "device":
+                kept[path] = grant
+        return kept

@@ -1,0 +1,80 @@
+"""The life of a call."""
+
+from __future__ import annotations
+
+import time
+
+import trio
+
+from . import endings, files
+from .cell import Cell
+from .exchange import Exchange
+from .gate import Gate
+from .job import Job
+from .result import Result, Usage
+from .transcript import Transcript
+
+
+@trio.lowlevel.enable_ki_protection
+async def run_call(job: Job, transcript: Transcript) -> Result:
+    """Run a tool or a command in a fresh worker. However this exits, nothing that it started still runs."""
+    # The user's modules may read a variable, or write to the workspace, as they load.
+    imports_late = job.kind != "run" and bool(job.request["env"] or job.workspace)
+    with job.stoppable() as waiting:
+        pool, cell = await job.lane.take(job.workspace, imports_late=imports_late, borrow=job.borrow_scratch)
+    if waiting.cancelled_caught:
+        return endings.conclude(job, None, transcript, Usage(), {})
+    if job.kind == "call":
+        pool.likely_tool = job.name
+    began = time.monotonic()
+    try:
+        # The nursery owns all that serves the call: its connections, its stdin, the host's functions.
+        # Its scope joins the caller's cancellation, the timeout and `job.stop`.
+        async with trio.open_nursery() as nursery:
+            job.stoppable(nursery.cancel_scope).deadline = trio.current_time() + job.timeout
+            exchange = Exchange(job, cell, transcript, Gate(job, cell, transcript, nursery))
+            try:
+                await exchange.run(nursery)
+            finally:
+                wall_seconds = time.monotonic() - began
+                spent = _stop_at_once(job, cell, exchange) or await _stop_and_wait(cell, exchange)
+                if nursery.child_tasks:
+                    nursery.cancel_scope.cancel()
+        made = {} if exchange.left_nothing else await job.known_files.collect(job, cell.scratch, transcript)
+    finally:
+        pool.release(cell)
+    return endings.conclude(job, exchange, transcript, Usage(wall_seconds, *spent), made)
+
+
+def _stop_at_once(job: Job, cell: Cell, exchange: Exchange) -> tuple[float, int] | None:
+    """After a success that can have left one process and no file, kill that process and do not wait.
+
+    It runs no further instruction, and holds nothing that the caller could see. Its teardown would take
+    longer than the whole call. Returns the CPU seconds and peak memory, or None where this is not enough.
+    """
+    reply, lane = exchange.reply, job.lane
+    if reply is None or job.workspace or lane.changes_host_files:
+        return None
+    if reply["type"] == "exited":  # from a worker that runs none of the user's code
+        is_alone = reply["alone"] and reply["code"] == 0
+    else:
+        is_alone = reply["type"] in ("value", "tools") and lane.plan.rules.subprocesses is False
+    if not is_alone or not files.is_empty(cell.scratch) or not (spent := cell.worker.measure()):
+        return None
+    cell.worker.kill()
+    exchange.drain(and_cell=True)
+    exchange.left_nothing = True
+    return (reply["cpu"], reply["peak"]) if reply["type"] == "exited" else spent
+
+
+async def _stop_and_wait(cell: Cell, exchange: Exchange) -> tuple[float, int]:
+    """Have the cell kill everything, and wait until it has gone."""
+    with trio.CancelScope(shield=True):
+        said = await cell.end(measure=exchange.is_over)
+        await cell.wait_for_exit_report()
+    for message in said:
+        exchange.hear(message)
+    exchange.drain(and_cell=False)
+    exchange.status, worker_cpu, worker_peak = cell.worker.exit or (None, 0.0, 0)
+    _, seen_cpu, orphans_cpu, seen_peak = said[-1] if said and said[-1][0] == "ended" else (None, 0.0, 0.0, 0)
+    return max(seen_cpu, worker_cpu + orphans_cpu), max(seen_peak, worker_peak)

@@ -1,0 +1,273 @@
+"""The supervisor's hold on one cell, and on the worker that waits in it."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..errors import WorkerFailed
+from ..linux.processes import proc_field, read_proc
+from ..wire import packets
+from ..wire.frames import EXIT_REPORT, FrameReader
+from .keeper import Keeper, link_pair
+
+if TYPE_CHECKING:
+    from ..wire.blueprint import View
+
+
+class CellGone(Exception):
+    """The cell, or the keeper above it, has died."""
+
+
+class Worker:
+    """The supervisor's ends of a worker's descriptors. None of them blocks."""
+
+    def __init__(self, channel: socket.socket, report: socket.socket, stdout: int, stderr: int) -> None:
+        self.channel = channel
+        self.report = report  # from the template
+        self.stdout = stdout
+        self.stderr = stderr
+        self.frames = FrameReader()
+        self.has_exited = False
+        self.exit: tuple[int, float, int] | None = None  # wait status, CPU seconds, peak memory
+        self._handle: int | None = None
+        self._pid = 0
+
+    def read_report(self) -> None:
+        """Take the template's next message, if there is one: first a pidfd, then the exit report."""
+        if self.has_exited:
+            return None
+        try:
+            data, descriptors = packets.receive_bytes(self.report, 64)
+        except BlockingIOError:
+            return None
+        except EOFError:
+            data, descriptors = b"", []
+        if self._handle is None and len(descriptors) == 1:
+            return self.follow(descriptors[0])
+        packets.close_all(descriptors)
+        self.has_exited = True
+        self.exit = EXIT_REPORT.unpack(data) if len(data) == EXIT_REPORT.size else None
+
+    def follow(self, process: int) -> None:
+        """Take this pidfd to be the worker's."""
+        packets.close_all([*filter(None, [self._handle])])
+        self._handle = process
+        self._pid = proc_field(read_proc(f"/proc/self/fdinfo/{process}"), b"Pid")
+
+    @property
+    def is_known(self) -> bool:
+        return self._handle is not None
+
+    def measure(self) -> tuple[float, int] | None:
+        """Its CPU seconds and peak memory. None if that can no longer be told, or it is not yet known."""
+        if self._pid <= 0:
+            return None
+        try:
+            cpu_seconds = time.clock_gettime(~self._pid << 3 | 2)  # the kernel's id of a process's CPU clock
+            return cpu_seconds, proc_field(read_proc(f"/proc/{self._pid}/status"), b"VmHWM") * 1024
+        except OSError:
+            return None
+
+    def kill(self) -> None:
+        assert self._handle is not None
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        return self.channel.fileno(), self.report.fileno(), self.stdout, self.stderr
+
+    def close(self) -> None:
+        self.channel.close()
+        self.report.close()
+        packets.close_all([self.stdout, self.stderr, *filter(None, [self._handle])])
+
+
+class Cell:
+    """`events` is an epoll of all that a call listens to, so that it takes one task and one wait."""
+
+    worker: Worker
+    gate: socket.socket
+    name_server: socket.socket
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._resources = ExitStack()
+        self._has_worker = False
+        self._has_ended = False
+        self._watched: set[int] = set()
+        self._namespaces: list[int] = []
+        self._renewed: list[int] = []  # the Landlock ruleset, and the scratch workspace
+        self._workspace = ""
+        self.is_new = True  # no call has had it yet
+
+    async def open(self, view: View, borrowed: Sequence[int]) -> None:
+        keep = self._resources
+        self.events = keep.enter_context(select.epoll())
+        self.link, theirs = link_pair()
+        keep.enter_context(self.link)
+        with theirs:
+            await self._keeper.start_cell(view, [theirs.fileno(), *borrowed])
+        message, handles = await self._receive()
+        if message[0] == "failed":
+            hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
+            raise WorkerFailed("cave_sandbox_failed", f"a cell could not be set up: {message[1]}", hint)
+        self._process, *self._namespaces, gate, name_server = handles
+        keep.callback(packets.close_all, [self._process, *self._namespaces])
+        self.gate = keep.enter_context(socket.socket(fileno=gate))
+        self.name_server = keep.enter_context(socket.socket(fileno=name_server))
+        for each in (self.link, self.gate, self.name_server):
+            each.setblocking(False)
+            self.watch(each.fileno())
+        await self._until_ready()
+
+    @property
+    def scratch(self) -> int:
+        """The temporary workspace. It can still be read after the cell has moved on to a new one."""
+        return self._renewed[1]
+
+    def watch(self, descriptor: int) -> None:
+        self.events.register(descriptor, select.EPOLLIN)
+        self._watched.add(descriptor)
+
+    def ignore(self, descriptor: int) -> None:
+        if descriptor in self._watched:
+            self._watched.remove(descriptor)
+            self.events.unregister(descriptor)
+
+    async def start_worker(self, options: dict[str, Any]) -> None:
+        """Have the template fork one. It prepares itself without us."""
+        with ExitStack() as on_failure, ExitStack() as always:
+            channel, far_channel = socket.socketpair()
+            on_failure.enter_context(channel).setblocking(False)
+            always.enter_context(far_channel)
+            report, far_report = link_pair()
+            on_failure.enter_context(report)
+            always.enter_context(far_report)
+            near, far = [], []
+            for _ in ("stdout", "stderr"):
+                reader, writer = os.pipe()
+                on_failure.callback(os.close, reader)
+                always.callback(os.close, writer)
+                os.set_blocking(reader, False)
+                near.append(reader)
+                far.append(writer)
+            handles = [far_report.fileno(), *self._namespaces, self._renewed[0], far_channel.fileno(), *far]
+            await self._keeper.start_worker(options | {"workspace": self._workspace}, handles)
+            on_failure.pop_all()
+        self.worker, self._has_worker, self._has_ended = Worker(channel, report, *near), True, False
+        for descriptor in self.worker.descriptors:
+            self.watch(descriptor)
+
+    def tell(self, *message: object) -> None:
+        with suppress(ConnectionError):  # the next read says that it has gone
+            packets.send(self.link, message)
+
+    def receive_nowait(self) -> tuple[tuple[Any, ...], list[int]]:
+        try:
+            return packets.receive(self.link)
+        except EOFError:
+            raise CellGone from None
+
+    async def _receive(self) -> tuple[tuple[Any, ...], list[int]]:
+        while True:
+            try:
+                return self.receive_nowait()
+            except BlockingIOError:
+                await trio.lowlevel.wait_readable(self.link)
+
+    async def ask(self, *message: object, until: str) -> tuple[list[tuple[Any, ...]], list[int]]:
+        """All that the cell says up to its answer, and the answer's descriptors."""
+        said: list[tuple[Any, ...]] = []
+        self.tell(*message)
+        while True:
+            heard, descriptors = await self._receive()
+            said.append(heard)
+            if heard[0] == until:
+                return said, descriptors
+
+    async def end(self, *, measure: bool) -> list[tuple[Any, ...]]:
+        """Kill everything in the cell, and wait until it has gone. Returns what the cell said meanwhile."""
+        if self._has_ended:
+            return []
+        self._has_ended = True
+        # A worker that has yet to be forked would arrive after the killing.
+        while not (self.worker.is_known or self.worker.has_exited):
+            await self._next_report()
+        try:
+            return (await self.ask("end", measure, until="ended"))[0]
+        except CellGone:
+            await trio.lowlevel.wait_readable(self._process)  # pid 1 is the last of its namespace to go
+            return []
+
+    def replace_worker(self, process: int) -> socket.socket:
+        """A session's copy takes over, with the same output pipes. Returns its end of a new channel."""
+        worker = self.worker
+        worker.follow(process)
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        for descriptor in (worker.report.fileno(), worker.channel.fileno()):
+            self.ignore(descriptor)
+        worker.channel.close()
+        worker.channel, worker.frames, worker.exit = ours, FrameReader(), None
+        self.watch(ours.fileno())
+        return theirs
+
+    async def _next_report(self) -> None:
+        await trio.lowlevel.wait_readable(self.worker.report)
+        self.worker.read_report()
+
+    async def wait_for_exit_report(self) -> None:
+        while not self.worker.has_exited:
+            await self._next_report()
+
+    async def clean(self) -> None:
+        """Get ready for the next worker."""
+        if not self._has_ended:
+            self.tell("end", False)
+        await self._until_ready()
+        await self.wait_for_exit_report()
+        self._drop_worker()
+        # What the last call left queued must not be served with the next call's rights.
+        if self.events.poll(0):
+            with suppress(BlockingIOError):
+                while True:
+                    self.gate.accept()[0].close()
+            with suppress(BlockingIOError):
+                while True:
+                    self.name_server.recv(1)
+
+    async def _until_ready(self) -> None:
+        message: tuple[Any, ...] = ("",)
+        while message[0] != "ready":
+            message, handles = await self._receive()
+        self._workspace = message[1]
+        if handles:
+            stale, self._renewed = self._renewed, handles
+            if stale:
+                # The last descriptor of a full filesystem frees it all, which takes a while.
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(packets.close_all, stale)
+
+    def _drop_worker(self) -> None:
+        if self._has_worker:
+            self._has_worker = False
+            for descriptor in self.worker.descriptors:
+                self.ignore(descriptor)  # closing is not enough while a fork of the host holds a copy
+            self.worker.close()
+
+    def close(self) -> None:
+        """The cell exits when it sees this, and its worker dies with it."""
+        self._drop_worker()
+        packets.close_all(self._renewed)
+        self._renewed = []
+        self._resources.close()

@@ -1,0 +1,220 @@
+"""The supervisor of one sandbox. It runs on trio, whichever interface the caller uses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..errors import PolicyError
+from ..policy.model import Rules
+from . import endings, requests
+from .call import run_call
+from .job import Job
+from .keeper import Keeper
+from .lane import Lane
+from .requests import Arguments, PathLike, StepArguments
+from .result import Result, Tool, Usage
+from .setup import Options, Setup, prepare
+from .transcript import Transcript
+
+if TYPE_CHECKING:
+    from ..wire.blueprint import Role
+    from .host_functions import HostFunctions
+    from .session import SessionState
+
+Runner = Callable[[Job, Transcript], Awaitable[Result]]
+
+
+class Supervisor:
+    setup: Setup
+    nursery: trio.Nursery
+
+    def __init__(self, options: Options, host_functions: HostFunctions) -> None:
+        self.options = options
+        self._host_functions = host_functions
+        self.tools: Mapping[str, Tool] = {}
+        self._slots = trio.Semaphore(options.concurrency)
+        self._lanes: dict[tuple[Role, Rules], Lane] = {}
+        self._lanes_by_tool: dict[str, Lane] = {}
+        self._jobs: set[Job] = set()
+        self.on_close: set[Callable[[], None]] = set()
+        self._closing = trio.Event()
+        self._quiet = trio.Event()
+        self._owner = os.getpid()
+
+    async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Hold the keepers and pools until `close`. Returns when every process has gone."""
+        # Shielded, so that a cancelled caller's calls can finish cleaning up before the keepers go.
+        with trio.CancelScope(shield=True):
+            async with trio.open_nursery() as self.nursery:
+                task_status.started()
+                await self._closing.wait()
+                for job in self._jobs:
+                    job.stop("closed")
+                if self._jobs:
+                    await self._quiet.wait()
+                for close in (*(lane.close for lane in self._lanes.values()), *self.on_close):
+                    close()
+                self.nursery.cancel_scope.cancel()
+
+    def close(self) -> None:
+        self._closing.set()
+
+    async def open(self) -> None:
+        try:
+            keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled
+        except OSError as error:
+            raise endings.host_exhausted(error) from None
+        try:
+            self.setup = setup = await trio.to_thread.run_sync(prepare, self.options, abandon_on_cancel=True)
+            has_entry = self.options.entry is not None
+            lane = (
+                self.lane("tools", setup.policy.base)
+                if has_entry
+                else self.lane("commands", setup.policy.commands)
+            )
+        except BaseException:
+            await keeper.aclose()
+            raise
+        await lane.keeper(keeper)
+        self.tools = MappingProxyType(await self._describe(lane) if has_entry else {})
+        for name, origin in setup.policy.tool_origins.items():
+            if has_entry and name not in self.tools:
+                message = f"{origin}: the policy has settings for {name!r}, but the entry has no such tool"
+                hint = requests.unknown_tool_hint(name, list(self.tools))
+                raise PolicyError("cave_sandbox_profile_invalid", message, hint)
+
+    def lane(self, role: Role, rules: Rules) -> Lane:
+        if (lane := self._lanes.get((role, rules))) is None:
+            plan = self.setup.plans[role, rules]
+            lane = self._lanes[role, rules] = Lane(plan, self.nursery, self.options.concurrency + 8)
+        return lane
+
+    async def _describe(self, lane: Lane) -> dict[str, Tool]:
+        # Secrets may come with each call, so here the missing ones are no error.
+        secrets = dict.fromkeys((each.name for each in lane.plan.rules.credentials), "unset")
+        job = self.make_job(
+            lane, "describe", "the entry", {"tool": None}, Arguments(secrets=secrets | self.options.secrets)
+        )
+        described = (await self.run(job)).value
+        try:
+            return {
+                name: _read_tool(name, fields)
+                for name, fields in endings.field({"tools": described}, "tools", dict).items()
+            }
+        except endings.BadReply as error:
+            raise endings.invalid_output(str(error)) from None
+
+    def tool_job(self, name: str, params: Mapping[str, Any] | None, arguments: Arguments) -> Job:
+        self.check_open()
+        tool = requests.find_tool(self.tools, name)
+        if (lane := self._lanes_by_tool.get(name)) is None:
+            lane = self._lanes_by_tool[name] = self.lane("tools", self.setup.policy.for_tool(name))
+        requests.check_effect(tool, lane.plan)
+        request = {"tool": name, "params": requests.encode_params(params)}
+        return self.make_job(
+            lane, "call", name, request, arguments, size=len(request["params"]), tools_own=tool.timeout
+        )
+
+    def command_job(
+        self, command: Sequence[PathLike], stdin: object, cwd: PathLike | None, arguments: Arguments
+    ) -> Job:
+        self.check_open()
+        lane = self.lane("commands", self.setup.policy.commands)
+        argv = requests.check_command(command, lane.plan)
+        request = {"argv": argv, "terminal": []}
+        job = self.make_job(
+            lane, "run", repr(os.fsdecode(argv[0])), request, arguments, size=sum(map(len, argv))
+        )
+        job.request["cwd"] = requests.check_cwd(cwd, job.workspace, lane.plan)
+        job.stdin = (stdin is not None and requests.as_bytes(stdin, "stdin=")) or None
+        return job
+
+    def step_job(self, session: SessionState, code: str, arguments: StepArguments) -> Job:
+        self.check_open()
+        if not isinstance(code, str):
+            raise requests.invalid(f"the code is of type {type(code).__name__}", "Pass a str.")
+        lane = self.lane("sessions", self.setup.policy.sessions)
+        request = {"code": code.removeprefix("\ufeff"), "room": lane.plan.rules.limits.message}
+        job = self.make_job(lane, "step", "the step", request, session.inherit(arguments), size=len(code))
+        job.request["env"] = {}  # set once, so that a step's own changes last
+        return job
+
+    def make_job(
+        self,
+        lane: Lane,
+        kind: Any,
+        name: str,
+        request: dict[str, Any],
+        arguments: Arguments,
+        *,
+        size: int = 0,
+        tools_own: float | None = None,
+    ) -> Job:
+        plan, secrets = lane.plan, {}
+        env, files = requests.check_env(arguments.get("env")), requests.check_files(arguments.get("files"))
+        requests.check_size(size, files, plan)
+        if plan.rules.credentials:
+            from ..egress import resolve_secrets
+
+            secrets = resolve_secrets(
+                plan.rules.credentials, {**self.options.secrets, **(arguments.get("secrets") or {})}
+            )
+            env |= {each.name: secrets[each.name] for each in plan.rules.credentials if each.expose}
+        workspace = requests.check_workspace(arguments.get("workspace"), plan)
+        return Job(
+            lane,
+            kind,
+            name,
+            request | {"env": env, "files": files},
+            requests.check_timeout(arguments.get("timeout"), plan, tools_own),
+            self._host_functions,
+            workspace,
+            requests.check_collect(arguments.get("collect"), workspace),
+            secrets,
+        )
+
+    def check_open(self) -> None:
+        if self._closing.is_set() or os.getpid() != self._owner:
+            raise endings.closed()
+
+    async def run(self, job: Job, runner: Runner = run_call, transcript: Transcript | None = None) -> Result:
+        """Give the job one of the slots, and run it."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.check_open()
+        transcript = transcript or Transcript(job)
+        self._jobs.add(job)
+        try:
+            if not await self._take_slot(job):
+                return endings.conclude(job, None, transcript, Usage(), {})
+            try:
+                return await runner(job, transcript)
+            finally:
+                self._slots.release()
+        finally:
+            self._jobs.remove(job)
+            if self._closing.is_set() and not self._jobs:
+                self._quiet.set()
+
+    async def _take_slot(self, job: Job) -> bool:
+        if self._slots.value:
+            self._slots.acquire_nowait()  # `acquire` would also yield to other tasks
+            return True
+        with job.stoppable() as waiting:
+            await self._slots.acquire()
+        return not waiting.cancelled_caught
+
+
+def _read_tool(name: str, fields: Any) -> Tool:
+    kinds = {
+        "description": str,
+        "input_schema": dict,
+        "output_schema": dict | None,
+        "effect": str,
+        "timeout": int | float | None,
+    }
+    return Tool(name, **{key: endings.field(fields, key, kind) for key, kind in kinds.items()})

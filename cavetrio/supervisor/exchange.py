@@ -1,0 +1,253 @@
+"""One request to a worker, and all that happens until it answers. Nothing that a worker sends is trusted."""
+
+from __future__ import annotations
+
+import fcntl
+import marshal
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from ..errors import SandboxError
+from ..wire import codec, packets
+from ..wire.frames import HEADER, BrokenFrame, OversizedFrame
+from . import denials, endings
+from .cell import Cell, CellGone
+from .gate import Gate
+from .job import Job
+from .result import Event, Progress
+from .transcript import Stream, Transcript
+
+_READ_SIZE = 1 << 16
+_LARGEST_PIPE = 1 << 20
+_MESSAGES_AT_A_TIME = 1000  # more than the cell's link holds, yet a flood cannot keep us from the deadline
+_ENVELOPE = 1 << 17  # a failure's report always fits, however low the message limit
+# The frames that end a job: before the worker has said that the user's function has started, and after.
+_REPLIES = {
+    "describe": (("tools", "import_failed"), ()),
+    "call": (("refused", "import_failed"), ("value", "raised", "unsendable")),
+    "run": (("refused", "exited"), ()),
+    "step": (("refused",), ("value", "raised")),
+    "save": (("saved",), ()),
+}
+
+
+class Exchange:
+    def __init__(self, job: Job, cell: Cell, transcript: Transcript, gate: Gate) -> None:
+        self._job = job
+        self._cell = cell
+        self._transcript = transcript
+        self._limits = job.lane.plan.rules.limits
+        self._gate = gate
+        self._frames = cell.worker.frames
+        self._nursery: trio.Nursery | None = None
+        self.has_started = False
+        self._is_asking_host = False
+        self.reply: dict[str, Any] | None = None
+        self.limit: str | None = None  # as the cell names it
+        self.fault: SandboxError | None = None
+        self.has_died = False
+        self.status: int | None = None  # how the worker ended, as `wait` gives it
+        self.left_nothing = False
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.reply or self.limit or self.fault or self.has_died)
+
+    async def run(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        job, cell = self._job, self._cell
+        if job.request:
+            self._send_request(nursery)
+        if job.kind != "save":
+            cell.tell("begin", job.timeout)
+        if not cell.worker.is_known:
+            self._read_report()  # while the worker is busy with the request
+        while not self.is_over:
+            await trio.lowlevel.wait_readable(cell.events.fileno())
+            self.pump()
+            if job.listener and self._transcript.undelivered and not self.is_over:
+                await job.listener()
+
+    def pump(self) -> None:
+        """Deal with whatever is waiting."""
+        cell, worker = self._cell, self._cell.worker
+        if self._frames.is_mid_frame:
+            self._read_frames()  # a session's next frame may have come with its last
+        try:
+            for descriptor, _ in cell.events.poll(0):
+                if descriptor == worker.channel.fileno():
+                    self._read_channel()
+                elif descriptor in (worker.stdout, worker.stderr):
+                    self._read_output(descriptor)
+                elif descriptor == worker.report.fileno():
+                    self._read_report()
+                elif descriptor == cell.link.fileno():
+                    self._read_cell()
+                elif descriptor == cell.gate.fileno():
+                    self._gate.accept()
+                else:
+                    self._gate.answer_query()
+        except OSError as error:
+            self.fault = endings.host_exhausted(error)
+
+    def drain(self, *, and_cell: bool) -> None:
+        """Take what was written before the end. Bounded, since a session's processes go on writing."""
+        worker = self._cell.worker
+        for descriptor, _ in self._cell.events.poll(0):
+            if descriptor in (worker.stdout, worker.stderr):
+                self._read_output(descriptor)
+            elif and_cell and descriptor == self._cell.link.fileno():
+                self._read_cell()
+
+    def _send_request(self, nursery: trio.Nursery) -> None:
+        job, descriptors = self._job, self._job.descriptors
+        if job.stdin is None:
+            return self._send(job.request, nursery, descriptors)
+        reader, writer = os.pipe()
+        try:
+            nursery.start_soon(_feed, trio.lowlevel.FdStream(writer), job.stdin)
+            self._send(job.request, nursery, [reader, *descriptors])
+        finally:
+            os.close(reader)
+
+    def _send(self, message: dict[str, Any], nursery: trio.Nursery, descriptors: Sequence[int] = ()) -> None:
+        body = marshal.dumps(message)
+        channel, header = self._cell.worker.channel, HEADER.pack(len(body))
+        try:
+            sent = packets.send_bytes(channel, header + body[:_READ_SIZE], descriptors) - len(header)
+        except BlockingIOError:
+            self.fault = endings.invalid_output("the worker asks without reading the answers")
+        except ConnectionError:
+            return  # it has died, and the template will say how
+        else:
+            if sent < len(body):
+                nursery.start_soon(_send_rest, channel, memoryview(body)[sent:])
+
+    def _read_channel(self) -> None:
+        channel = self._cell.worker.channel
+        for _ in range(_LARGEST_PIPE // _READ_SIZE):
+            try:
+                data = channel.recv(_READ_SIZE)
+            except BlockingIOError:
+                return None
+            except ConnectionError:
+                data = b""
+            if not data:
+                return self._cell.ignore(channel.fileno())
+            self._frames.feed(data)
+            self._read_frames()
+            if len(data) < _READ_SIZE or self.is_over or not self._frames.is_mid_frame:
+                return None
+
+    def _read_frames(self) -> None:
+        try:
+            while (
+                not (self.reply or self.fault)
+                and (body := self._frames.next_frame(max(self._limits.message, _ENVELOPE))) is not None
+            ):
+                self._on_frame(codec.decode(body), len(body))
+        except OversizedFrame as error:
+            self.fault = endings.result_too_large(error.size, self._limits.message)
+        except (BrokenFrame, codec.Malformed, endings.BadReply) as error:
+            self.fault = endings.invalid_output(self._transcript.redact(str(error)))
+
+    def _on_frame(self, frame: dict[str, Any], size: int) -> None:
+        kind = frame["type"]
+        if kind == "value" and size > self._limits.message:
+            raise OversizedFrame(size)
+        if kind in _REPLIES[self._job.kind][self.has_started]:
+            self.reply = {
+                key: each if key == "type" else self._transcript.redact(each) for key, each in frame.items()
+            }
+        elif kind == "started" and not self.has_started:
+            self.has_started = True
+        elif kind == "progress":
+            done, total = (endings.field(frame, name, int | float | None) for name in ("done", "total"))
+            text = self._transcript.redact(endings.field(frame, "text", str | None))
+            self._transcript.announce(Event("progress", Progress(done, total, text)))
+        elif kind == "host_call" and self._nursery and not self._is_asking_host:
+            self._is_asking_host = True
+            parts = (
+                endings.field(frame, *each) for each in (("name", str), ("args", list), ("kwargs", dict))
+            )
+            self._nursery.start_soon(self._answer_host_call, *parts)
+        else:
+            raise endings.BadReply(f"a frame of type {kind!r:.40} is out of place")
+
+    async def _answer_host_call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> None:
+        assert self._nursery
+        message = await self._job.host_functions.answer(name, arguments, keywords, self._limits.message)
+        self._is_asking_host = False
+        if not self.is_over:
+            self._send(message, self._nursery)
+
+    def _read_report(self) -> None:
+        self._cell.worker.read_report()
+        if self._cell.worker.has_exited:
+            self._on_death()
+
+    def _on_death(self) -> None:
+        self._read_channel()
+        self.has_died = True
+        if self._frames.is_mid_frame and not (self.reply or self.fault):
+            self.fault = endings.invalid_output("it ended in the middle of a frame")
+
+    def _read_output(self, pipe: int) -> None:
+        stream: Stream = "stdout" if pipe == self._cell.worker.stdout else "stderr"
+        with suppress(BlockingIOError):
+            data = os.read(pipe, _READ_SIZE)
+            if not data:
+                return self._cell.ignore(pipe)
+            self._transcript.write(stream, data)
+            if len(data) == _READ_SIZE:  # there may be much more, so take it in larger pieces
+                with suppress(PermissionError):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
+                self._transcript.write(stream, os.read(pipe, _LARGEST_PIPE))
+
+    def _read_cell(self) -> None:
+        try:
+            for _ in range(_MESSAGES_AT_A_TIME):
+                self.hear(self._cell.receive_nowait()[0])
+        except BlockingIOError:
+            return
+        except CellGone:
+            self.has_died = True
+
+    def hear(self, message: tuple[Any, ...]) -> None:
+        """A message from the cell or the keeper."""
+        if message[0] == "limit":
+            self.limit = message[1]
+        elif message[0] == "exited":
+            self.status = message[1]
+            self._on_death()
+        elif message[0] == "denied":
+            _, kind, target = message
+            if kind == "connect" and not target.startswith("/"):
+                self._gate.note_refusal(target)
+            else:
+                self._transcript.deny(*denials.from_keeper(self._job.lane.plan, kind, target))
+
+
+async def _send_rest(channel: socket.socket, rest: memoryview) -> None:
+    with suppress(ConnectionError):
+        while rest:
+            await trio.lowlevel.wait_writable(channel)
+            with suppress(BlockingIOError):
+                rest = rest[channel.send(rest, socket.MSG_NOSIGNAL) :]
+
+
+async def _feed(pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
+    try:
+        if len(data) > _READ_SIZE:
+            with suppress(PermissionError):
+                fcntl.fcntl(pipe.fileno(), fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
+        await pipe.send_all(data)  # type: ignore[arg-type]
+    except trio.BrokenResourceError:
+        pass  # the command has read all that it wants
+    finally:
+        pipe.close()

@@ -1,0 +1,155 @@
+"""Reads the files that a call left in its temporary workspace. It follows no link and opens no pipe."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+import trio
+
+if TYPE_CHECKING:
+    from .job import Job
+    from .transcript import Transcript
+
+MOST_FILES = 10_000
+DEEPEST = 64
+_MOST_NAMED = 1000  # of those left out
+_LARGE = 1 << 20
+_CACHES = "__pycache__"
+
+
+class Workspace:
+    """Knows what the files held when the caller last saw them, so that only changes are returned."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, bytes] = {}
+        self._stamps: dict[
+            str, tuple[int, ...]
+        ] = {}  # of large files, to spare a session reading them each step
+
+    async def collect(self, job: Job, folder: int, transcript: Transcript) -> dict[str, bytes]:
+        if job.workspace:
+            return {}
+        if is_empty(folder):
+            self._known.clear()
+            return {}
+        walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message)
+        await trio.to_thread.run_sync(walk.run, folder, job.request["files"])
+        transcript.truncated += walk.left_out
+        files: dict[str, bytes] = transcript.redact(walk.files)
+        return files
+
+
+def is_empty(folder: int) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return False
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()  # times would miss a write through a mapping
+
+
+class _Walk:
+    def __init__(
+        self,
+        known: dict[str, bytes],
+        stamps: dict[str, tuple[int, ...]],
+        globs: Sequence[str] | None,
+        room: int,
+    ) -> None:
+        self._known = known
+        self._stamps = stamps
+        self._present: set[str] = set()
+        self._globs = None if globs is None else [glob.removeprefix("./").split("/") for glob in globs]
+        self._room = room
+        self.files: dict[str, bytes] = {}
+        self.left_out: list[str] = []
+
+    def run(self, root: int, given: Mapping[str, bytes]) -> None:
+        self._known.update((name, _digest(content)) for name, content in given.items())
+        self._visit(root, ())
+        for name in self._known.keys() - self._present:
+            del self._known[name]
+
+    def _visit(self, folder: int, names: tuple[str, ...]) -> None:
+        with _reopened(folder, os.O_DIRECTORY, stat.S_IRUSR | stat.S_IXUSR) as listing:
+            for name in sorted(os.listdir(listing)):
+                try:
+                    entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=listing)
+                except FileNotFoundError:
+                    continue  # a session's processes still run
+                try:
+                    self._consider(entry, (*names, name))
+                finally:
+                    os.close(entry)
+
+    def _consider(self, entry: int, names: tuple[str, ...]) -> None:
+        status = os.fstat(entry)
+        if stat.S_ISDIR(status.st_mode):
+            if len(names) >= DEEPEST:
+                self._leave_out("/".join(names))
+            elif names[-1] != _CACHES or self._globs:
+                self._visit(entry, names)
+        elif stat.S_ISREG(status.st_mode):
+            self._present.add(name := "/".join(names))
+            is_wanted = self._globs is None or any(_matches(glob, names) for glob in self._globs)
+            stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if is_wanted and self._stamps.get(name) != stamp:
+                self._take(entry, name, status.st_size)
+                if status.st_size > _LARGE:
+                    self._stamps[name] = stamp
+
+    def _take(self, entry: int, name: str, size: int) -> None:
+        fits = size <= self._room and len(self.files) < MOST_FILES
+        if not fits and name not in self._known:
+            return self._leave_out(name)
+        with _reopened(entry, 0, stat.S_IRUSR) as descriptor, open(descriptor, "rb", closefd=False) as file:
+            content = file.read(size) if fits else None
+            digest = hashlib.file_digest(file, "sha256").digest() if content is None else _digest(content)
+        if self._known.get(name) == digest:
+            return None
+        self._known[name] = digest
+        if content is None:
+            return self._leave_out(name)
+        self.files[name] = content
+        self._room -= size
+        return None
+
+    def _leave_out(self, name: str) -> None:
+        if len(self.left_out) < _MOST_NAMED:
+            self.left_out.append(name)
+
+
+@contextmanager
+def _reopened(entry: int, flags: int, needed: int) -> Iterator[int]:
+    """Open the very file that was examined, even if the tool has taken its permissions away."""
+    path, mode = f"/proc/self/fd/{entry}", stat.S_IMODE(os.fstat(entry).st_mode)
+    is_locked = mode & needed != needed
+    if is_locked:
+        os.chmod(path, mode | needed)
+    descriptor = os.open(path, os.O_RDONLY | flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+        if is_locked:
+            os.chmod(path, mode)
+
+
+def _matches(glob: list[str], names: tuple[str, ...]) -> bool:
+    """`*` stays within a folder and `**` spans any number. A glob that matches a folder takes all in it."""
+    reached = {0}  # how many names the glob's parts so far can have matched
+    for part in filter(None, glob):
+        if part == "**":
+            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
+    return bool(reached)

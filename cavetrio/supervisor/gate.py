@@ -1,0 +1,54 @@
+"""Hands a cell's connections and name look-ups to the proxy, with the rights of the call that it serves."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import trio
+
+from .cell import Cell
+from .job import Job
+from .transcript import Transcript
+
+if TYPE_CHECKING:
+    from ..egress import CallEgress
+
+_LONGEST_QUERY = 1024
+
+
+class Gate:
+    """A session keeps one for all its steps, and points `job` and `transcript` at each in turn."""
+
+    def __init__(self, job: Job, cell: Cell, transcript: Transcript, nursery: trio.Nursery) -> None:
+        self.job = job
+        self.transcript = transcript
+        self._cell = cell
+        self._nursery = nursery
+
+    @cached_property
+    def _egress(self) -> CallEgress:
+        return self.job.lane.egress.for_call(self.job.secrets, self._note_denial, self._note_connection)
+
+    def _note_denial(self, kind: str, target: str, hint: str) -> None:
+        self.transcript.deny(kind, target, hint)
+
+    def _note_connection(self, host: str, port: int) -> None:
+        self.job.connections[host, port] = None
+
+    def note_refusal(self, target: str) -> None:
+        """The keeper has refused a connection to this address and port."""
+        host, _, port = target.rpartition(":")
+        self._egress.deny_address(host.strip("[]"), int(port))
+
+    def accept(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            connection, _ = self._cell.gate.accept()
+            self._nursery.start_soon(self._egress.serve, trio.socket.from_stdlib_socket(connection))
+
+    def answer_query(self) -> None:
+        with suppress(OSError):
+            query, asker = self._cell.name_server.recvfrom(_LONGEST_QUERY)
+            if answer := self._egress.answer_dns(query):
+                self._cell.name_server.sendto(answer, asker)

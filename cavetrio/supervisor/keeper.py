@@ -1,0 +1,146 @@
+"""The supervisor's hold on one keeper process and its template."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..errors import IsolationError, SandboxError, WorkerFailed
+from ..policy.blueprints import PACKAGE_PARENT, loader_environment, start_command
+from ..staging import find_interpreter
+from ..wire import codec, packets
+from . import endings
+
+if TYPE_CHECKING:
+    from ..wire.blueprint import Blueprint, Program, View
+
+_LONGEST_REPORT = 1 << 17
+_EXIT_PATIENCE = 5.0
+
+
+def link_pair() -> tuple[socket.socket, socket.socket]:
+    """Our end, which never blocks, and the other process's."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    theirs.setblocking(True)  # whatever default timeout the host has set
+    return ours, theirs
+
+
+class Keeper:
+    def __init__(self) -> None:
+        """Starts the process, which makes its namespaces while the plan is compiled."""
+        with ExitStack() as on_failure, ExitStack() as always:
+            self._lifeline, theirs = link_pair()
+            on_failure.enter_context(self._lifeline)
+            always.enter_context(theirs)
+            host = os.pidfd_open(os.getpid())
+            always.callback(os.close, host)
+            paths = [PACKAGE_PARENT, *find_interpreter().library_paths]
+            command = start_command(sys.executable, "-IS", "cavetrio.keeper.main", paths)
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(host)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=(theirs.fileno(), host),
+                cwd="/",
+                env=loader_environment(),
+                start_new_session=True,  # Ctrl-C is for the host to act on
+            )
+            on_failure.enter_context(self._process)
+            on_failure.callback(self._process.kill)
+            self._handle = os.pidfd_open(self._process.pid)
+            on_failure.pop_all()
+        self._control: socket.socket | None = None
+        self._turn = trio.Lock()
+        self._owner = os.getpid()
+
+    async def start_template(self, blueprint: Blueprint, view: View, program: Program) -> None:
+        self._control, theirs = link_pair()
+        try:
+            with theirs:
+                await self._send(self._lifeline, ("plan", blueprint, view), [theirs.fileno()])
+            await self._send(self._control, (program,))
+            await trio.lowlevel.wait_readable(self._control)
+            report, descriptors = packets.receive_bytes(self._control, _LONGEST_REPORT)
+        except (EOFError, ConnectionError):
+            raise await self._why_gone() from None
+        packets.close_all(descriptors)
+        if report != b"{}":
+            try:
+                raise endings.import_failure(codec.decode(report))
+            except (codec.Malformed, endings.BadReply):
+                raise endings.invalid_output("the template's report is malformed") from None
+
+    async def start_cell(self, view: View, descriptors: Sequence[int]) -> None:
+        await self._send(self._lifeline, ("cell", view), descriptors)
+
+    async def start_worker(self, options: dict[str, Any], descriptors: Sequence[int]) -> None:
+        assert self._control
+        await self._send(self._control, (options,), descriptors)
+
+    async def _send(
+        self, link: socket.socket, message: tuple[Any, ...], descriptors: Sequence[int] = ()
+    ) -> None:
+        while True:
+            try:
+                return packets.send(link, message, descriptors)
+            except BlockingIOError:
+                async with self._turn:
+                    await trio.lowlevel.wait_writable(link)
+
+    async def wait(self) -> None:
+        await trio.lowlevel.wait_readable(self._handle)
+
+    async def _why_gone(self) -> SandboxError:
+        await self.wait()
+        with suppress(EOFError, BlockingIOError):
+            (kind, detail), _ = packets.receive(self._lifeline)
+            if kind == "failed":
+                return cannot_confine(detail)
+            if not (noise := self._last_words()):
+                message = f"the template {endings.describe_status(detail)} while it imported the libraries"
+                return WorkerFailed(
+                    "cave_sandbox_import_failed", message, "Try those imports in plain Python."
+                )
+            return cannot_confine(noise)
+        return cannot_confine(self._last_words() or "the keeper was killed")
+
+    def _last_words(self) -> str:
+        assert self._process.stderr
+        os.set_blocking(self._process.stderr.fileno(), False)
+        return (self._process.stderr.read() or b"")[-2000:].decode(errors="replace").strip()
+
+    async def aclose(self) -> None:
+        """Returns once the keeper and all beneath it have gone, whatever is cancelled."""
+        if os.getpid() != self._owner:
+            return  # a fork of the host must not end its parent's sandbox
+        with trio.CancelScope(shield=True):
+            with suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork holds it
+            with trio.move_on_after(_EXIT_PATIENCE):
+                await self.wait()
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+            await self.wait()
+        with self._process:  # reaps it and closes its stderr
+            os.close(self._handle)
+        for link in filter(None, (self._lifeline, self._control)):
+            trio.lowlevel.notify_closing(link)
+            link.close()
+
+
+def cannot_confine(cause: str) -> IsolationError:
+    return IsolationError(
+        "cave_sandbox_os_network_isolation_unavailable",
+        f"the sandbox could not be set up: {cause}",
+        "It needs Linux 5.13 or later, with Landlock and unprivileged user namespaces.",
+    )

@@ -1,0 +1,225 @@
+"""All that the calls under one plan share: a keeper and template, the proxy's settings, and pools of cells."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+
+from ..errors import CallRefused, LimitExceeded, SandboxError
+from ..linux import landlock
+from ..policy.blueprints import make_blueprint, make_program
+from ..policy.plan import Plan
+from . import endings
+from .cell import Cell
+from .keeper import Keeper, cannot_confine
+from .pool import Pool, PoolClosed
+from .views import Watch, make_view
+
+if TYPE_CHECKING:
+    from ..egress import Egress
+    from ..wire.blueprint import BindMode, Blueprint
+    from .guard_index import Masks
+
+_TRUST_BUNDLE = "/etc/cavetrio-trust.pem"
+_SHORTEST_START = 30.0  # seconds that libraries have to load, however short the calls' timeout
+_MOST_WORKSPACES = 16
+_MOST_TRIES = 50
+
+
+@attrs.define
+class _Place:
+    """The temporary workspace, or one host folder."""
+
+    watch: Watch | None
+    masks: list[Masks] = attrs.Factory(list)
+    pools: dict[bool, Pool] = attrs.Factory(dict)  # by whether their workers must import late
+    visitors: int = 0
+
+    def close_pools(self) -> None:
+        while self.pools:
+            self.pools.popitem()[1].close()
+
+    def close(self) -> None:
+        self.close_pools()
+        if self.watch:
+            self.watch.close()
+
+
+class _Start:
+    def __init__(self) -> None:
+        self.done = trio.Event()
+        self.keeper: Keeper | None = None
+        self.failure: Exception | None = None
+
+
+class Lane:
+    def __init__(
+        self, plan: Plan, nursery: trio.Nursery, most_cells: int, watched: frozenset[str] = frozenset()
+    ) -> None:
+        self.plan = plan
+        self.changes_host_files = any(writable for _, writable in plan.trees)
+        self._nursery = nursery
+        self._most_cells = most_cells
+        self._watched = watched
+        self._egress: Egress | None = None
+        self._grants = Watch(plan.guards, plan.trees, nursery) if plan.trees else None
+        self._places: dict[str | None, _Place] = {}  # the least recently used first
+        self._start: _Start | None = None
+
+    @property
+    def egress(self) -> Egress:
+        if self._egress is None:  # there is no network, but a tool that tries it should hear why
+            from ..egress import Egress
+
+            self._egress = Egress((), (), {})
+        return self._egress
+
+    async def keeper(self, launched: Keeper | None = None) -> Keeper:
+        """The running keeper. One is started if there is none, and goes on starting if we are cancelled."""
+        if self._start is None:
+            self._start = _Start()
+            self._nursery.start_soon(self._run_keeper, self._start, launched)
+        start = self._start
+        if not start.done.is_set():
+            await start.done.wait()
+        if start.keeper is None:
+            raise start.failure or endings.closed()
+        return start.keeper
+
+    async def take(
+        self, workspace: str | None, *, imports_late: bool, borrow: Callable[[], Awaitable[int]] | None = None
+    ) -> tuple[Pool, Cell]:
+        """A cell whose view is right as of now, and the pool to release it to."""
+        place = self._visit(workspace)
+        try:
+            for _ in range(_MOST_TRIES):
+                keeper = await self.keeper()
+                masks = await self._current_masks(place)
+                if self._start is None or self._start.keeper is not keeper:
+                    continue  # it died while we waited
+                if borrow or (pool := place.pools.get(imports_late)) is None:
+                    view = make_view(masks, (workspace, self._workspace_mode) if workspace else None)
+                    borrowed = await borrow() if borrow else None
+                    pool = Pool(keeper, view, self._nursery, imports_late=imports_late, borrowed=borrowed)
+                    if not borrow:
+                        place.pools[imports_late] = pool
+                try:
+                    if cell := await self._take_from(pool, place, masks):
+                        return pool, cell
+                finally:
+                    if borrow:
+                        pool.close()
+        finally:
+            place.visitors -= 1
+        message = (
+            "the granted files, or the sandbox's own processes, kept changing while a worker was prepared"
+        )
+        raise CallRefused("cave_sandbox_guard_unsettled", message, "Try again once they have settled.")
+
+    async def _take_from(self, pool: Pool, place: _Place, masks: list[Masks]) -> Cell | None:
+        """None if the files changed while the cell's mounts were made, as those may then miss one."""
+        try:
+            cell = await pool.take()
+        except PoolClosed:
+            return None
+        except SandboxError:
+            if await self._current_masks(place) is masks:
+                raise
+            return None
+        is_right = False
+        try:
+            is_right = not (cell.is_new and masks) or await self._current_masks(place) is masks
+        finally:
+            if not is_right:
+                pool.close()
+                place.pools = {key: each for key, each in place.pools.items() if each is not pool}
+                pool.release(cell)
+        return cell if is_right else None
+
+    async def _current_masks(self, place: _Place) -> list[Masks]:
+        """The same list for as long as nothing has changed."""
+        masks = [await watch.masks() for watch in (self._grants, place.watch) if watch]
+        if len(masks) != len(place.masks) or not all(map(operator.is_, masks, place.masks)):
+            place.close_pools()
+            place.masks = masks
+        return place.masks
+
+    @property
+    def _workspace_mode(self) -> BindMode:
+        return "write" if self.plan.rules.side_effects else "read"
+
+    def _visit(self, workspace: str | None) -> _Place:
+        place = self._places.pop(workspace, None)
+        if place is None:
+            self._make_room()
+            trees = [(workspace, self._workspace_mode == "write")] if workspace else []
+            place = _Place(Watch(self.plan.guards, trees, self._nursery) if trees else None)
+        self._places[workspace] = place
+        place.visitors += 1
+        return place
+
+    def _make_room(self) -> None:
+        for workspace, place in list(self._places.items()):
+            cells = sum(pool.size for each in self._places.values() for pool in each.pools.values())
+            if cells <= self._most_cells and len(self._places) < _MOST_WORKSPACES:
+                return
+            if not place.visitors:
+                self._places.pop(workspace).close()
+
+    async def _run_keeper(self, start: _Start, keeper: Keeper | None) -> None:
+        try:
+            keeper = keeper or Keeper()
+            await self._start_template(keeper)
+            start.keeper = keeper
+            start.done.set()
+            await keeper.wait()
+        except SandboxError as error:
+            start.failure = error
+        except OSError as error:
+            start.failure = endings.host_exhausted(error)
+        finally:
+            self._start = None
+            for place in self._places.values():
+                place.close_pools()
+            if keeper:
+                await keeper.aclose()
+            start.done.set()
+
+    async def _start_template(self, keeper: Keeper) -> None:
+        blueprint = await trio.to_thread.run_sync(self._make_blueprint)
+        view = make_view([await self._grants.masks()] if self._grants else [], None)
+        patience = max(self.plan.rules.limits.timeout, _SHORTEST_START)
+        with trio.move_on_after(patience):
+            return await keeper.start_template(blueprint, view, make_program(self.plan))
+        message = f"the libraries and sources.preload did not load within {patience:g}s"
+        raise LimitExceeded("cave_sandbox_timeout", message, "Preload less, or raise limits.timeout.")
+
+    def _make_blueprint(self) -> Blueprint:
+        if not (abi := landlock.kernel_abi()):
+            raise cannot_confine("this kernel has no Landlock")
+        rules, files, environment, proxy_port = self.plan.rules, {}, {}, None
+        if rules.network or rules.credentials:
+            from ..egress import PROXY_ADDRESS, Egress
+
+            egress = self._egress = self._egress or Egress(rules.network, rules.credentials, dict(os.environ))
+            files = {_TRUST_BUNDLE: egress.trust_bundle} if egress.trust_bundle else {}
+            environment, proxy_port = egress.environment(_TRUST_BUNDLE), PROXY_ADDRESS[1]
+        return make_blueprint(
+            self.plan,
+            landlock_abi=abi,
+            extra_files=files,
+            extra_environment=environment,
+            proxy_port=proxy_port,
+            watched=self._watched,
+        )
+
+    def close(self) -> None:
+        for place in self._places.values():
+            place.close()
+        if self._grants:
+            self._grants.close()

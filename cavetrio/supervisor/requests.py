@@ -1,0 +1,214 @@
+"""Checks a call's arguments against its plan. They can narrow what the policy allows, and never widen it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from ..errors import CallRefused, LimitExceeded
+from ..policy.access import explain_exec, explain_path, explain_workspace
+from ..policy.paths import is_beneath
+from ..policy.plan import Plan
+from ..wire import codec, layout
+from .result import Tool
+
+PathLike = str | os.PathLike[str]
+Files = Mapping[str, bytes | bytearray | memoryview | str]
+
+
+class StepArguments(TypedDict, total=False):
+    timeout: float | None  # seconds; it can lower the policy's
+    files: Files | None  # put in the workspace first
+    collect: str | Sequence[str] | None  # globs that choose among `result.files`
+
+
+class Arguments(StepArguments, total=False):
+    workspace: PathLike | None  # a host folder, in place of a new and empty one
+    env: Mapping[str, str] | None
+    secrets: Mapping[str, str] | None
+
+
+def check_keywords(given: Mapping[str, object], known: type) -> None:
+    for name in given.keys() - known.__annotations__.keys():
+        raise TypeError(
+            f"unexpected keyword argument {name!r}; besides the named ones there are {', '.join(known.__annotations__)}"
+        )
+
+
+def invalid(message: str, hint: str) -> CallRefused:
+    return CallRefused("cave_sandbox_request_invalid", message, hint)
+
+
+def unknown_tool_hint(name: object, known: Sequence[str]) -> str:
+    if nearest := difflib.get_close_matches(str(name)[:200], known, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return (
+        f"The tools are: {', '.join(known[:50])}."
+        if known
+        else "Open an entry, and mark its functions with @tool."
+    )
+
+
+def find_tool(tools: Mapping[str, Tool], name: str) -> Tool:
+    if not isinstance(name, str) or name not in tools:
+        raise CallRefused(
+            "cave_sandbox_unknown_tool",
+            f"there is no tool {name!r:.200}",
+            unknown_tool_hint(name, list(tools)),
+        )
+    return tools[name]
+
+
+def check_effect(tool: Tool, plan: Plan) -> None:
+    if tool.effect != "read" and not plan.rules.side_effects:
+        message = f"{tool.name} is declared {tool.effect!r}, and the policy allows no side effects"
+        raise CallRefused(
+            "cave_sandbox_side_effect_denied",
+            message,
+            f"To allow it: tools: {{{tool.name}: {{side_effects: true}}}}",
+        )
+
+
+def encode_params(params: Mapping[str, Any] | None) -> bytes:
+    if not isinstance(params, Mapping | None):
+        raise invalid(f"the parameters are a {type(params).__name__}", "Pass a mapping of names to values.")
+    try:
+        return codec.encode(dict(params or {}))
+    except codec.Unsendable as error:
+        raise invalid(f"parameter {error}", "Pass JSON types, dates, bytes, dataclasses or models.") from None
+
+
+def check_timeout(asked: float | None, plan: Plan, tools_own: float | None = None) -> float:
+    cap = plan.rules.limits.timeout
+    if asked is not None:
+        if isinstance(asked, bool) or not isinstance(asked, int | float) or not asked > 0:
+            raise invalid(f"timeout={asked!r} is not a positive number", "Give it in seconds.")
+        if asked > cap:
+            raise invalid(
+                f"timeout={asked:g} is above the policy's {cap:g}s", "Ask for less, or raise limits.timeout."
+            )
+    return min(cap, asked or cap, tools_own or cap)
+
+
+def check_size(size: int, files: Mapping[str, bytes], plan: Plan) -> None:
+    size += sum(map(len, files.values()))
+    if size > plan.rules.limits.message:
+        message = f"the request takes {size:,} bytes, and the limit is {plan.rules.limits.message:,}"
+        raise LimitExceeded(
+            "cave_sandbox_input_limit", message, "Grant a folder with the data, or raise limits.message."
+        )
+
+
+def as_text(value: object, what: str) -> bytes:
+    """An argument, name or value, as the kernel will get it."""
+    try:
+        encoded = os.fsencode(value)  # type: ignore[arg-type]
+    except (TypeError, UnicodeError):
+        raise invalid(
+            f"{what} is not text: it is of type {type(value).__name__}", "Pass a valid str."
+        ) from None
+    if b"\0" in encoded:
+        raise invalid(f"{what} holds a NUL character", "Send binary data through stdin= or files=.")
+    return encoded
+
+
+def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise invalid(f"env= is a {type(env).__name__}", "Pass a mapping of names to values.")
+    checked = {}
+    for name, value in (env or {}).items():
+        if not (encoded := as_text(name, "a name in env=")) or b"=" in encoded:
+            raise invalid(f"{name!r} cannot name a variable", "A name is not empty, and has no '='.")
+        checked[os.fsdecode(encoded)] = os.fsdecode(as_text(value, f"env[{name!r}]"))
+    return checked
+
+
+def check_files(files: Files | None) -> dict[str, bytes]:
+    if not isinstance(files, Mapping | None):
+        raise invalid(f"files= is a {type(files).__name__}", "Pass a mapping of names to contents.")
+    checked = {}
+    for given, content in (files or {}).items():
+        text = os.fsdecode(as_text(given, "a name in files="))
+        parts = [part for part in text.split("/") if part not in ("", ".")]
+        if text.startswith("/") or text.endswith("/") or ".." in parts or not parts:
+            raise invalid(
+                f"files[{given!r}] is not a file in the workspace", "Use a relative name without '..'."
+            )
+        if (name := "/".join(parts)) in checked:
+            raise invalid(f"files= names {name!r} twice", "Give each file once.")
+        checked[name] = bytes(as_bytes(content, f"files[{given!r}]"))
+    return checked
+
+
+def as_bytes(content: object, what: str) -> bytes | memoryview:
+    if isinstance(content, str):
+        return content.encode(errors="surrogateescape")
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise invalid(f"{what} is of type {type(content).__name__}", "Pass bytes or a str.")
+    return content if isinstance(content, bytes) else memoryview(content).cast("B")
+
+
+def check_collect(collect: str | Sequence[str] | None, workspace: str | None) -> list[str] | None:
+    if collect is None:
+        return None
+    globs = [
+        os.fsdecode(as_text(each, "a glob in collect="))
+        for each in ([collect] if isinstance(collect, str) else collect)
+    ]
+    if globs and workspace:
+        raise invalid(
+            "collect= works in a temporary workspace alone",
+            "With workspace=, read the files from that folder.",
+        )
+    for glob in globs:
+        if glob.startswith("/") or ".." in glob.split("/"):
+            raise invalid(
+                f"collect= has {glob!r}, which leaves the workspace", "Use a relative glob without '..'."
+            )
+    return globs
+
+
+def check_workspace(workspace: PathLike | None, plan: Plan) -> str | None:
+    if workspace is None:
+        return None
+    given = os.fsdecode(as_text(workspace, "workspace="))
+    real = os.path.realpath(os.path.expanduser(given))
+    if not (verdict := explain_workspace(plan, real)).allowed:
+        message = f"workspace={given!r} is refused: {verdict.reason}"
+        raise CallRefused("cave_sandbox_workspace_denied", message, verdict.hint)
+    if not os.path.isdir(real):
+        raise invalid(f"workspace={given!r} is not a folder", "Make it first.")
+    return real
+
+
+def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan) -> str | None:
+    if cwd is None:
+        return None
+    given, start = os.fsdecode(as_text(cwd, "cwd=")), workspace or layout.WORKSPACE
+    path = os.path.normpath(os.path.join(start, given))
+    is_own = workspace is None and is_beneath(path, start)
+    if not is_own and not (verdict := explain_path(plan, "read", path, workspace)).allowed:
+        message = f"cwd={given!r} is refused: {verdict.reason}"
+        raise CallRefused(
+            "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. To allow it: {verdict.hint}"
+        )
+    return given
+
+
+def check_command(command: Sequence[PathLike], plan: Plan) -> list[bytes]:
+    if isinstance(command, str | bytes) or not isinstance(command, Sequence) or not command:
+        raise invalid(
+            "a command is a list: the program, then its arguments",
+            'For a shell line, pass ["sh", "-c", line].',
+        )
+    arguments = [as_text(each, f"argument {index}") for index, each in enumerate(command)]
+    program = os.fsdecode(arguments[0])
+    # For a clear refusal. The keeper and Landlock hold the list, whatever this finds.
+    if not isinstance(plan.rules.subprocesses, bool) and (program.startswith("/") or "/" not in program):
+        verdict = explain_exec(plan, program)
+        if verdict.hint:
+            message = f"{program!r} is refused: {verdict.reason}"
+            raise CallRefused("cave_sandbox_program_denied", message, f"To allow it: {verdict.hint}")
+    return arguments

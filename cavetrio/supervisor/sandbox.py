@@ -1,0 +1,253 @@
+"""The API that hosts use, the same under trio and asyncio."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
+
+import trio
+
+from ..policy import PolicySource
+from .core import Supervisor
+from .host_functions import HostFunctions, call_here
+from .job import Attachment, Job
+from .requests import Arguments, PathLike, StepArguments, check_keywords
+from .result import Event, Result, Tool
+from .setup import Options
+from .stream import Stream
+
+if TYPE_CHECKING:
+    from .session import SessionState
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    """Runs work where the supervisor lives. Shielded work is not cancelled with its caller."""
+
+    async def __call__(self, work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T: ...
+
+
+class Events:
+    """A running call's events, in order. The last is the result; a failure is raised in its place."""
+
+    def __init__(self, stream: Stream, run: Runner) -> None:
+        self._stream = stream
+        self._run = run
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._stream.ready:
+            await self._run(self._stream.refill)
+        event = self._stream.ready.popleft()
+        if isinstance(event, Event):
+            return event
+        raise event or StopAsyncIteration
+
+    async def cancel(self) -> Result:
+        """End the call, and return its result so far."""
+        await self._run(self._stream.stop, shield=True)
+        return self._stream.result()
+
+
+@asynccontextmanager
+async def _streaming(run: Runner, start: Callable[[], Stream]) -> AsyncIterator[Events]:
+    started: list[Stream] = []
+
+    async def begin() -> None:
+        started.append(start())
+
+    try:
+        await run(begin)
+        yield Events(started[0], run)
+    finally:
+        if started and not started[0].is_done:
+            await run(started[0].stop, shield=True)
+
+
+class Session:
+    """A Python interpreter whose variables and files last from step to step. Steps take turns."""
+
+    def __init__(self, supervisor: Supervisor, state: SessionState, run: Runner) -> None:
+        self._supervisor = supervisor
+        self._state = state
+        self._run = run
+
+    async def exec(self, code: str, **arguments: Unpack[StepArguments]) -> Result:
+        """Run `code`. If it is cancelled or hits a limit, the variables are as they were before it."""
+        check_keywords(arguments, StepArguments)
+        supervisor, state = self._supervisor, self._state
+        return await self._run(
+            lambda: supervisor.run(supervisor.step_job(state, code, arguments), state.step)
+        )
+
+    def stream(self, code: str, **arguments: Unpack[StepArguments]) -> AbstractAsyncContextManager[Events]:
+        """`exec`, with its output and progress as they happen."""
+        check_keywords(arguments, StepArguments)
+        supervisor, state = self._supervisor, self._state
+        return _streaming(
+            self._run, lambda: Stream(supervisor, supervisor.step_job(state, code, arguments), state.step)
+        )
+
+    async def run(
+        self,
+        command: Sequence[PathLike],
+        *,
+        stdin: bytes | str | None = None,
+        cwd: PathLike | None = None,
+        **arguments: Unpack[StepArguments],
+    ) -> Result:
+        """Run a command among the session's files, under the policy's rules for commands."""
+        check_keywords(arguments, StepArguments)
+        supervisor, state = self._supervisor, self._state
+
+        def work() -> Awaitable[Result]:
+            return supervisor.run(
+                supervisor.command_job(command, stdin, cwd, state.inherit(arguments)), state.run_command
+            )
+
+        return await self._run(work)
+
+
+class Sandbox:
+    """Made by `open_sandbox`. Any number of tasks may use it at once."""
+
+    def __init__(self, supervisor: Supervisor, run: Runner) -> None:
+        self._supervisor = supervisor
+        self._run = run
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        return self._supervisor.tools
+
+    @property
+    def isolation(self) -> str:
+        return "namespaces"
+
+    async def call(
+        self, tool: str, params: Mapping[str, Any] | None = None, **arguments: Unpack[Arguments]
+    ) -> Result:
+        """Run one tool in a fresh worker."""
+        check_keywords(arguments, Arguments)
+        return await self._finish(lambda: self._supervisor.tool_job(tool, params, arguments))
+
+    async def run(
+        self,
+        command: Sequence[PathLike],
+        *,
+        stdin: bytes | str | None = None,
+        cwd: PathLike | None = None,
+        **arguments: Unpack[Arguments],
+    ) -> Result:
+        """Run a program with these arguments, and no shell. A non-zero `exit_code` is not an error."""
+        check_keywords(arguments, Arguments)
+        return await self._finish(lambda: self._supervisor.command_job(command, stdin, cwd, arguments))
+
+    def stream(
+        self, tool: str, params: Mapping[str, Any] | None = None, **arguments: Unpack[Arguments]
+    ) -> AbstractAsyncContextManager[Events]:
+        """`call`, with its events as they happen. Leaving the block ends the call."""
+        check_keywords(arguments, Arguments)
+        return self._follow(lambda: self._supervisor.tool_job(tool, params, arguments))
+
+    def stream_run(
+        self,
+        command: Sequence[PathLike],
+        *,
+        stdin: bytes | str | None = None,
+        cwd: PathLike | None = None,
+        **arguments: Unpack[Arguments],
+    ) -> AbstractAsyncContextManager[Events]:
+        """`run`, with its events as they happen. Leaving the block ends the command."""
+        check_keywords(arguments, Arguments)
+        return self._follow(lambda: self._supervisor.command_job(command, stdin, cwd, arguments))
+
+    @asynccontextmanager
+    async def session(
+        self,
+        *,
+        workspace: PathLike | None = None,
+        env: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[Session]:
+        """Start a Python interpreter that keeps its state. Leaving the block ends all that it started."""
+        from .session import SessionState
+
+        state = SessionState(self._supervisor, {"workspace": workspace, "env": env, "secrets": secrets})
+        try:
+            await self._run(state.open)
+            yield Session(self._supervisor, state, self._run)
+        finally:
+            if state.is_open:
+                await self._run(state.close, shield=True)
+
+    def _stream_attached(
+        self, command: Sequence[PathLike], cwd: PathLike | None, attachment: Attachment, arguments: Arguments
+    ) -> AbstractAsyncContextManager[Events]:
+        """`stream_run` for the command line, whose stdin may be endless, or a terminal."""
+
+        def make_job() -> Job:
+            job = self._supervisor.command_job(command, None, cwd, arguments)
+            job.descriptors, job.request["terminal"] = attachment.descriptors, list(attachment.terminal)
+            return job
+
+        return self._follow(make_job)
+
+    def _finish(self, make_job: Callable[[], Job]) -> Awaitable[Result]:
+        return self._run(lambda: self._supervisor.run(make_job()))
+
+    def _follow(self, make_job: Callable[[], Job]) -> AbstractAsyncContextManager[Events]:
+        return _streaming(self._run, lambda: Stream(self._supervisor, make_job()))
+
+
+@asynccontextmanager
+async def open_sandbox(
+    entry: PathLike | None = None,
+    *,
+    policy: PolicySource = None,
+    root: PathLike | None = None,
+    ceiling: PolicySource = None,
+    secrets: Mapping[str, str] | None = None,
+    host_functions: Mapping[str, Callable[..., Any]] | None = None,
+    max_concurrency: int | None = None,
+) -> AsyncIterator[Sandbox]:
+    """Open a sandbox for the tools in `entry`, a file or a package folder, and for commands and sessions.
+
+    `policy` and `ceiling` are each a path, a preset's name, a mapping or a `Policy`. Leaving the block
+    ends the calls in flight, and waits until every process has gone.
+    """
+    options = Options(entry, policy, root, ceiling, dict(secrets or {}), max_concurrency)
+    if trio.lowlevel.in_trio_task():
+        supervisor = Supervisor(options, HostFunctions(host_functions or {}, call_here))
+        hosting: AbstractAsyncContextManager[Runner] = _in_this_task_tree(supervisor)
+    else:
+        from .asyncio_host import beside_asyncio, on_running_loop
+
+        supervisor = Supervisor(options, HostFunctions(host_functions or {}, on_running_loop()))
+        hosting = beside_asyncio(supervisor)
+    async with hosting as run:
+        await run(supervisor.open)
+        yield Sandbox(supervisor, run)
+
+
+@asynccontextmanager
+async def _in_this_task_tree(supervisor: Supervisor) -> AsyncIterator[Runner]:
+    async def run(work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
+        return await work()  # work that must not be cancelled shields itself
+
+    failure: BaseException | None = None
+    try:
+        async with trio.open_nursery() as nursery:
+            try:
+                await nursery.start(supervisor.serve)
+                yield run
+            except BaseException as error:
+                failure = error  # raised outside, or the nursery would wrap the caller's error in a group
+            finally:
+                supervisor.close()
+    finally:
+        if failure is not None:
+            raise failure

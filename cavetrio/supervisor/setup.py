@@ -1,0 +1,90 @@
+"""Reads the policy and the sources, and compiles every plan, before anything runs."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+
+from ..errors import PolicyError
+from ..policy import Policy, PolicySource, load_policy
+from ..policy.model import Rules
+from ..policy.plan import Plan, compile_plan
+from ..staging import Staged, find_interpreter, stage
+from .requests import PathLike
+
+if TYPE_CHECKING:
+    from ..wire.blueprint import Role
+
+_CALLS_FOR_EACH_CORE = 4
+_DESCRIPTORS_FOR_EACH_CALL = 40  # about twice what a cell and its worker take, to leave the host its share
+
+
+@attrs.frozen
+class Options:
+    entry: PathLike | None = None
+    policy: PolicySource = None
+    root: PathLike | None = None
+    ceiling: PolicySource = None
+    secrets: dict[str, str] = attrs.field(factory=dict, repr=False)
+    max_concurrency: int | None = attrs.field(default=None)
+
+    @max_concurrency.validator
+    def _check_concurrency(self, _: object, value: object) -> None:
+        if value is not None and (type(value) is not int or value < 1):
+            raise ValueError(f"max_concurrency must be a whole number from 1, not {value!r}")
+
+    @property
+    def concurrency(self) -> int:
+        affordable = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_FOR_EACH_CALL
+        return self.max_concurrency or max(
+            1, min(_CALLS_FOR_EACH_CORE * len(os.sched_getaffinity(0)), affordable)
+        )
+
+
+@attrs.frozen
+class Setup:
+    policy: Policy
+    staged: Staged
+    plans: Mapping[tuple[Role, Rules], Plan]
+
+
+def prepare(options: Options) -> Setup:
+    """It blocks. Plans are all compiled now, while no call has had the chance to rearrange their paths."""
+    root = options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
+    policy = load_policy(options.policy, root=root)
+    ceiling = None if options.ceiling is None else load_policy(options.ceiling, root=root)
+    files = [*policy.files, *(ceiling.files if ceiling else ())]
+    sections = policy.sections().values()
+    if policy.base.isolation == "landlock":
+        raise PolicyError(
+            "cave_sandbox_profile_invalid", "isolation: landlock is not available", "Use isolation: auto."
+        )
+    preload = tuple(dict.fromkeys(rule for rules in sections for rule in rules.preload))
+    staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
+    if ceiling:
+        from ..policy.ceiling import check_ceiling
+
+        check_ceiling(
+            policy, ceiling, [*files, *staged.code, *filter(None, [find_interpreter().environment])]
+        )
+    wanted: list[tuple[Role, Rules]] = [("commands", policy.commands), ("sessions", policy.sessions)]
+    wanted += [("tools", rules) for rules in (policy.base, *policy.tools.values())]
+    plans = {
+        (role, rules): compile_plan(
+            rules, interpreter=find_interpreter(), role=role, staged=staged, policy_files=files
+        )
+        for role, rules in dict.fromkeys(wanted)
+    }
+    for rule in (rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)):
+        try:
+            os.makedirs(os.path.realpath(rule.value), exist_ok=True)
+        except OSError as error:
+            message = f"{rule.origin}: the folder {rule.value!r} cannot be made: {error.strerror}"
+            raise PolicyError(
+                "cave_sandbox_profile_invalid", message, "Make it, or correct the path."
+            ) from None
+    return Setup(policy, staged, plans)

@@ -1,0 +1,66 @@
+"""The shapes of what the supervisor sends. Other processes import this for type checking alone."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+# "staged" shows the sandbox's own copy of a folder, where a system folder would show the host's.
+BindMode = Literal["read", "write", "device", "staged"]
+Role = Literal["tools", "commands", "sessions"]
+
+
+class Caps(TypedDict):
+    timeout: float
+    cpu: float
+    memory: int
+    processes: int
+    threads: int
+    disk: int
+    output: int
+    message: int
+
+
+class Blueprint(TypedDict):
+    """A plan, as the keeper applies it. Paths have no symlinks in them."""
+
+    files: dict[str, bytes]  # written into the root: staged sources and a small /etc
+    links: dict[str, str]
+    folders: list[str]
+    readable: list[str]  # the folders that hold `files`
+    binds: list[tuple[str, BindMode]]  # parents first
+    executable: list[str] | None  # what Landlock lets run; None for all that can be read
+    programs: list[str]  # of those, what may be started by name: not loaders or script interpreters
+    interpreter: list[str]  # what it takes to start the template
+    role: Role
+    landlock_abi: int
+    filter: bytes
+    notified: dict[int, tuple[str, str, int]]
+    addresses: set[tuple[str, int]]  # connections to these go to the supervisor
+    stand_in_ports: set[int]  # and to these ports of a stand-in address
+    limits: Caps
+    command: list[str]
+    environment: dict[str, str]
+
+
+class View(TypedDict):
+    """What sets one cell's files apart from the plan's."""
+
+    workspace: tuple[str, BindMode] | None
+    hidden: list[str]
+    read_only: list[str]
+    writable: list[str]  # exceptions inside `read_only`
+    pinned: list[str]
+
+
+class Program(TypedDict):
+    """What a template loads."""
+
+    role: Role
+    entry: str | None
+    library_paths: list[str]
+    import_paths: list[str]  # where the staged sources are
+    shadowed: list[str]  # libraries whose names the user's modules take
+    code: dict[str, bytes]
+    libraries: list[str]  # imported if they can be
+    preload: list[str]  # must import
+    worker_filter: bytes

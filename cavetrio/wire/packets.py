@@ -1,0 +1,68 @@
+"""Messages with descriptors, on SOCK_SEQPACKET sockets.
+
+They are marshalled, so only a trusted sender's may be read: the supervisor's, the keeper's or a cell's.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import struct
+from _socket import CMSG_SPACE, MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_NOSIGNAL, SCM_RIGHTS, SOL_SOCKET
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _socket import socket
+    from collections.abc import Sequence
+    from typing import Any
+
+_LARGEST_INLINE = 16384
+_IN_FILE = b"\0"  # no marshalled value starts with this
+_ROOM_FOR_DESCRIPTORS = CMSG_SPACE(16 * 4)
+
+
+def send_bytes(
+    link: socket, data: bytes | memoryview, descriptors: Sequence[int] = (), flags: int = 0
+) -> int:
+    rights = (
+        [(SOL_SOCKET, SCM_RIGHTS, struct.pack(f"{len(descriptors)}i", *descriptors))] if descriptors else []
+    )
+    return link.sendmsg([data], rights, flags | MSG_NOSIGNAL)
+
+
+def receive_bytes(link: socket, size: int = _LARGEST_INLINE) -> tuple[bytes, list[int]]:
+    """Raises EOFError once the other end has closed."""
+    try:
+        data, extras, flags, _ = link.recvmsg(size, _ROOM_FOR_DESCRIPTORS, MSG_CMSG_CLOEXEC)
+    except ConnectionResetError:
+        raise EOFError from None
+    descriptors = memoryview(extras[0][2]).cast("i").tolist() if extras else []
+    if flags & MSG_CTRUNC or not data:
+        close_all(descriptors)
+        raise OSError(24, os.strerror(24)) if data else EOFError  # EMFILE
+    return data, descriptors
+
+
+def send(link: socket, message: tuple[Any, ...], descriptors: Sequence[int] = (), flags: int = 0) -> None:
+    data = marshal.dumps(message)
+    if len(data) <= _LARGEST_INLINE:
+        send_bytes(link, data, descriptors, flags)
+        return
+    with open(os.memfd_create("packet"), "wb") as file:
+        file.write(data)
+        file.flush()
+        send_bytes(link, _IN_FILE, [*descriptors, file.fileno()], flags)
+
+
+def receive(link: socket) -> tuple[tuple[Any, ...], list[int]]:
+    data, descriptors = receive_bytes(link)
+    if data == _IN_FILE:
+        with open(descriptors.pop(), "rb") as file:
+            file.seek(0)
+            data = file.read()
+    return marshal.loads(data), descriptors
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

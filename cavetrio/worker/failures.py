@@ -1,0 +1,62 @@
+"""Describes an exception for the supervisor."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from typing import Any
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + "/"
+# Together they fit one packet from the template, and any message limit that leaves room for a result.
+_LONGEST_MESSAGE = 4000
+_LONGEST_TRACEBACK = 16_000
+_MOST_PATHS = 8
+
+
+def describe_failure(kind: str, error: BaseException) -> dict[str, Any]:
+    report = traceback.TracebackException.from_exception(error)
+    while report.stack and report.stack[0].filename.startswith((_OWN_FOLDER, "<frozen importlib")):
+        del report.stack[0]
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith("<frozen importlib")]
+    code = _attempt(lambda: error.code, None)  # type: ignore[attr-defined]
+    return {
+        "type": kind,
+        "code": code[:200] if isinstance(code, str) and not isinstance(error, SystemExit) else None,
+        "exception": type(error).__name__,
+        "message": _shorten(_attempt(lambda: str(error), "<unprintable>"), _LONGEST_MESSAGE),
+        "traceback": _shorten("".join(report.format()), _LONGEST_TRACEBACK),
+        "paths": _attempt(lambda: _paths(error), []),
+    }
+
+
+def _attempt(read: Any, otherwise: Any) -> Any:
+    """The exception's own methods are the user's code, and may raise."""
+    try:
+        return read()
+    except Exception:
+        return otherwise
+
+
+def _shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+
+
+def _paths(error: BaseException) -> list[tuple[int, str]]:
+    """The files that the failure, or what caused it, was about. The supervisor holds them to the policy."""
+    found: list[tuple[int, str]] = []
+    pending, seen = [error], set()
+    while pending and len(found) < _MOST_PATHS:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, OSError) and each.errno:
+            names = (
+                name
+                for name in (each.filename, each.filename2)
+                if isinstance(name, str | bytes | os.PathLike)
+            )
+            found += [(each.errno, os.path.abspath(os.fsdecode(name))[:4096]) for name in names]
+        pending += filter(None, (each.__cause__, each.__context__))
+        pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return found

@@ -1,0 +1,48 @@
+"""The part of an interpreter's exit that keeps data from being lost. A worker is killed; it never exits."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import io
+import sys
+from _io import _IOBase
+
+from ..linux.libc import flush_c_streams
+
+_BUILT_IN = (io.BufferedWriter, io.BufferedRandom, io.BufferedReader, io.FileIO)
+
+
+def forget_template_hooks() -> None:
+    """They would tidy up what every worker shares."""
+    atexit._clear()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)  # so that a worker that is killed has lost no line
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:
+            stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            continue  # the tool has closed or replaced it
+    flush_c_streams()
+
+
+def finish_writing() -> None:
+    """Run the user's `atexit` hooks, and write out the files that they left open."""
+    atexit._run_exitfuncs()
+    # The template's objects are frozen, so this sees only what the worker has made.
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _IOBase)}
+    files = [each for each in objects if type(each) in kinds] if kinds else []
+    # Outermost first: text, then such as gzip, which write a trailer as they close, then the buffers.
+    for file in sorted(
+        files, key=lambda file: (isinstance(file, _BUILT_IN), type(file) is not io.TextIOWrapper)
+    ):
+        try:
+            file.flush() if isinstance(file, (*_BUILT_IN, io.TextIOWrapper)) else file.close()
+        except Exception:
+            continue  # closed already; at exit Python would not raise either
+    flush_output()

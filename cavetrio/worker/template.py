@@ -1,0 +1,127 @@
+"""The template: a confined interpreter that imports the libraries once, then forks a worker for each call.
+
+It never sees a call's parameters. For each worker it sends the supervisor a pidfd, and later an exit report.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import sys
+from _socket import socket
+
+from ..linux import namespaces
+from ..wire import packets
+from ..wire.frames import CHANNEL, EXIT_REPORT
+from .confine import Cocoon
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+    from ..wire.blueprint import Program
+
+    Serve = Callable[[dict[str, Any]], object]
+
+
+def main() -> NoReturn:
+    os.set_inheritable(CHANNEL, False)
+    control = socket(fileno=CHANNEL)
+    sys.dont_write_bytecode = True
+    sys.argv = ["cavetrio"]
+    program: Program = packets.receive(control)[0][0]
+    sys.path += [path for path in program["library_paths"] if path not in sys.path]
+    # Until here a failure is ours, and the supervisor reads it from stderr. From here on, noise is dropped.
+    serve, load = _role(program)
+    os.dup2(1, 2)
+    failure = load()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    cocoon = Cocoon(program["worker_filter"])
+    gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
+    packets.send_bytes(control, failure or b"{}")
+    _fork_on_request(control, cocoon, serve)
+
+
+def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
+    if program["role"] == "commands":
+        from . import commands
+
+        return commands.serve, lambda: None
+    from .loading import Libraries
+
+    libraries = Libraries(program)
+    if program["role"] == "tools":
+        from .tools import serve
+    else:
+        from .sessions import serve
+    return (lambda options: serve(libraries, options)), libraries.load
+
+
+def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve) -> NoReturn:
+    own_pid_namespace = namespaces.open_own("pid")
+    events = select.poll()
+    events.register(control, select.POLLIN)
+    workers: dict[int, tuple[int, socket]] = {}  # by pidfd: pid, and the socket that its end is reported on
+    while True:
+        for descriptor, _ in events.poll():
+            if descriptor != CHANNEL:
+                events.unregister(descriptor)
+                os.close(descriptor)
+                _report_exit(*workers.pop(descriptor))
+                continue
+            try:
+                (options,), (report_descriptor, pid_namespace, *handles) = packets.receive(control)
+            except EOFError:
+                os._exit(0)
+            report = socket(fileno=report_descriptor)
+            pid = _fork_into(pid_namespace, own_pid_namespace)
+            if pid == 0:
+                _live_as_worker(cocoon, handles, serve, options)
+            packets.close_all([pid_namespace, *handles])
+            if pid is None:
+                report.close()
+                continue
+            handle = os.pidfd_open(pid)
+            workers[handle] = (pid, report)
+            events.register(handle, select.POLLIN)
+            _tell(report, b"+", [handle])
+
+
+def _fork_into(pid_namespace: int, own_pid_namespace: int) -> int | None:
+    """None if the cell has gone, or the machine has no room for a process."""
+    try:
+        namespaces.join(pid_namespace)
+        pid: int | None = os.fork()
+    except OSError:
+        pid = None
+    if pid != 0:
+        namespaces.join(own_pid_namespace)
+    return pid
+
+
+def _live_as_worker(cocoon: Cocoon, handles: list[int], serve: Serve, options: dict[str, Any]) -> NoReturn:
+    try:
+        cocoon.confine(handles, options["workspace"])
+        serve(options)
+    except EOFError:
+        pass  # the supervisor has no use for this worker
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(70)
+
+
+def _report_exit(pid: int, report: socket) -> None:
+    _, status, usage = os.wait4(pid, 0)
+    _tell(report, EXIT_REPORT.pack(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024), [])
+    report.close()
+
+
+def _tell(report: socket, data: bytes, descriptors: list[int]) -> None:
+    try:
+        packets.send_bytes(report, data, descriptors)
+    except OSError:
+        return  # the supervisor has given this worker up
