@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
+import sys
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -25,9 +26,7 @@ def printable(text: str) -> str:
 
 
 def print_json(data: object) -> None:
-    text = json.dumps(
-        data, ensure_ascii=False, indent=2 if click.get_text_stream("stdout").isatty() else None
-    )
+    text = json.dumps(data, ensure_ascii=False, indent=2 if sys.stdout.isatty() else None)
     click.echo(_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text))
 
 

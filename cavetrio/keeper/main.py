@@ -1,7 +1,7 @@
 """The keeper: pid 1 above one plan's template and cells. When it exits, the kernel kills them all.
 
 supervisor -> keeper   ("plan", blueprint, view)   once, with the template's control socket
-                       ("cell", view)              with the new cell's link, and a scratch space if it borrows one
+                       ("cell", view)              with the new cell's link, and any scratch space it borrows
 keeper or cell -> supervisor   ("failed", reason)
 """
 
@@ -85,7 +85,7 @@ class _Keeper:
                 self._template = _fork(lifeline, lambda: become_template(blueprint, view, control, theirs))
             os.close(control)
             _, (self._listener,) = packets.receive(ours)
-        self._referee = Referee(blueprint, self._listener, self._template)
+        self._referee = Referee(blueprint, self._listener, self._template, lifeline)
         self._events = select.epoll()
         self._cells: dict[int, tuple[int, int]] = {}  # pidfd -> pid, pid namespace
 

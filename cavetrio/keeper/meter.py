@@ -93,7 +93,7 @@ class Meter:
         self._used_before = self._host_disk_used()
 
     def begin_step(self, pids: list[int], scratch_is_full: bool) -> None:
-        """A session has its CPU time afresh for each step, and a full disk must not end the step that clears it."""
+        """Each step has its CPU time afresh, and a full disk must not end the step that clears it."""
         self._cpu_before = self._measure_cpu(_look_at(pids))
         self._was_full = scratch_is_full
 

@@ -11,13 +11,12 @@ from ..linux import processes
 from ..linux.paths import locate_within
 from ..linux.seccomp import Notification
 from ..wire import packets
-from . import connector
+from . import arguments, connector
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint
 
-_LONGEST_PATH = 4096
 _MOST_PENDING_CONNECTIONS = 256
 
 
@@ -31,7 +30,9 @@ class Ward:
 
 
 class Referee:
-    def __init__(self, blueprint: Blueprint, listener: int, template: int) -> None:
+    def __init__(self, blueprint: Blueprint, listener: int, template: int, lifeline: socket.socket) -> None:
+        self._lifeline = lifeline
+        self._observed: set[tuple[str, str]] = set()
         self._blueprint = blueprint
         self._listener = listener
         self._template = template
@@ -57,6 +58,9 @@ class Referee:
             self._start_connecting(call, self._ward_of(call))
         elif kind == "fork" and self._may_fork(call):
             call.proceed()
+        elif kind == "watch":
+            self._observe(call, name)
+            call.proceed()  # nothing was decided: the mounts and Landlock still do that
         elif kind == "exec":
             self._decide_exec(call, name)
         else:
@@ -102,6 +106,14 @@ class Referee:
             _report(call, ward, "exec", program)
             call.answer(errno.EACCES)
 
+    def _observe(self, call: Notification, name: str) -> None:
+        try:
+            for access in set(arguments.accesses(call, name)) - self._observed:
+                packets.send(self._lifeline, ("observed", *access))
+                self._observed.add(access)
+        except OSError:
+            return  # a bad pointer or descriptor, which the kernel will refuse too
+
     def _start_connecting(self, call: Notification, ward: Ward) -> None:
         if len(ward.connecting) >= _MOST_PENDING_CONNECTIONS:
             call.answer(errno.EAGAIN)
@@ -125,16 +137,12 @@ class Referee:
 
 def _named_program(call: Notification, name: str) -> str:
     folder = f"/proc/{call.thread}"
-    start, pointer = "/cwd", call.arguments[0]
-    if name == "execveat":
-        descriptor, pointer = call.arguments[0] & 0xFFFF_FFFF, call.arguments[1]
-        start = f"/fd/{descriptor}" if descriptor < 1 << 31 else "/cwd"
-    path = os.fsdecode(processes.read_memory(call.thread, pointer, _LONGEST_PATH).split(b"\0")[0])
+    path = arguments.full_path(call, *((0, 1) if name == "execveat" else (None, 0)))
     if path == "/proc/self/exe":
         return os.readlink(folder + "/exe")
     root = os.open(folder + "/root", os.O_PATH)
     try:
-        file = locate_within(root, os.path.join(os.readlink(folder + start), path).rstrip("/"))
+        file = locate_within(root, path)
     finally:
         os.close(root)
     try:

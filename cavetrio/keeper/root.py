@@ -134,7 +134,7 @@ class _ViewBuilder:
         mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS[mode])
 
     def make_room(self, workspace: str) -> None:
-        """Make the workspace's mount point for this cell alone: in the skeleton, its siblings would see it."""
+        """Make the workspace's mount point in this cell alone: in the skeleton, other calls would see it."""
         parent = workspace
         while not os.path.lexists(_VIEW + parent):
             parent = os.path.dirname(parent)
@@ -182,7 +182,7 @@ class _ViewBuilder:
         mounts.bind(_locate(blank), target, _FLAGS["read"])
 
     def _find(self, path: str) -> int:
-        """A path that has gone may only have moved, so that fails the cell, and the supervisor looks again."""
+        """A path that has gone may only have moved, so the cell fails, and the supervisor looks again."""
         return locate_exactly(self._view, path, link=True)
 
     def _make_placeholder(self, *, is_folder: bool) -> str:

@@ -1,4 +1,4 @@
-"""Compiles rules to a plan: what a worker can see, change and start. It reads the disk and changes nothing."""
+"""Compiles rules to a plan: what a worker can see, change and start. It only reads the disk."""
 
 from __future__ import annotations
 

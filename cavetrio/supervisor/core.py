@@ -91,7 +91,9 @@ class Supervisor:
     def lane(self, role: Role, rules: Rules) -> Lane:
         if (lane := self._lanes.get((role, rules))) is None:
             plan = self.setup.plans[role, rules]
-            lane = self._lanes[role, rules] = Lane(plan, self.nursery, self.options.concurrency + 8)
+            lane = self._lanes[role, rules] = Lane(
+                plan, self.nursery, self.options.concurrency + 8, self.options.observer
+            )
         return lane
 
     async def _describe(self, lane: Lane) -> dict[str, Tool]:

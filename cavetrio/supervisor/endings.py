@@ -150,7 +150,7 @@ def import_failure(reply: Any) -> WorkerFailed:
     )
     hint = "Correct the module. It runs confined as it loads, so it needs grants for what it reads."
     if exception == "ModuleNotFoundError":
-        hint = "Install the library. Your own module needs sources.roots, or sources.include if no import names it."
+        hint = "Install it. A module of your own needs sources.roots or, if no import names it, include."
     text = f"the entry did not import: {exception}: {message}\n\n{traceback.rstrip()}"
     return WorkerFailed("cave_sandbox_import_failed", text, hint)
 
@@ -159,7 +159,8 @@ def describe_status(status: int) -> str:
     if not os.WIFSIGNALED(status):
         return f"exited with status {os.WEXITSTATUS(status)}"
     number = os.WTERMSIG(status)
-    return f"was killed by {signal.Signals(number).name if number in set(signal.Signals) else f'signal {number}'}"
+    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    return f"was killed by {name}"
 
 
 def invalid_output(cause: str) -> WorkerFailed:

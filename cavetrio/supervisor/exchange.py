@@ -246,7 +246,7 @@ async def _feed(pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
         if len(data) > _READ_SIZE:
             with suppress(PermissionError):
                 fcntl.fcntl(pipe.fileno(), fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
-        await pipe.send_all(data)  # type: ignore[arg-type]
+        await pipe.send_all(data)
     except trio.BrokenResourceError:
         pass  # the command has read all that it wants
     finally:

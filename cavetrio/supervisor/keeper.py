@@ -100,10 +100,24 @@ class Keeper:
     async def wait(self) -> None:
         await trio.lowlevel.wait_readable(self._handle)
 
+    async def report_observations(self, observations: set[tuple[str, str]]) -> None:
+        """Collect what the keeper sees of the observed system calls, until it has gone."""
+        with suppress(EOFError, trio.ClosedResourceError):
+            while True:
+                try:
+                    message, _ = packets.receive(self._lifeline)
+                except BlockingIOError:
+                    await trio.lowlevel.wait_readable(self._lifeline)
+                    continue
+                except OSError:
+                    return
+                if message[0] == "observed":
+                    observations.add(message[1:])
+
     async def _why_gone(self) -> SandboxError:
         await self.wait()
         with suppress(EOFError, BlockingIOError):
-            (kind, detail), _ = packets.receive(self._lifeline)
+            (kind, detail, *_), _ = packets.receive(self._lifeline)
             if kind == "failed":
                 return cannot_confine(detail)
             if not (noise := self._last_words()):

@@ -1,4 +1,4 @@
-"""All that the calls under one plan share: a keeper and template, the proxy's settings, and pools of cells."""
+"""What the calls under one plan share: a keeper and template, the proxy's settings, and pools of cells."""
 
 from __future__ import annotations
 
@@ -50,6 +50,14 @@ class _Place:
             self.watch.close()
 
 
+@attrs.frozen
+class Observer:
+    """For `cavetrio learn`: the allowed system calls to report, and the (verb, target) pairs seen so far."""
+
+    syscalls: frozenset[str]
+    seen: set[tuple[str, str]] = attrs.Factory(set)
+
+
 class _Start:
     def __init__(self) -> None:
         self.done = trio.Event()
@@ -58,14 +66,12 @@ class _Start:
 
 
 class Lane:
-    def __init__(
-        self, plan: Plan, nursery: trio.Nursery, most_cells: int, watched: frozenset[str] = frozenset()
-    ) -> None:
+    def __init__(self, plan: Plan, nursery: trio.Nursery, most_cells: int, observer: Observer | None) -> None:
         self.plan = plan
         self.changes_host_files = any(writable for _, writable in plan.trees)
         self._nursery = nursery
         self._most_cells = most_cells
-        self._watched = watched
+        self._observer = observer
         self._egress: Egress | None = None
         self._grants = Watch(plan.guards, plan.trees, nursery) if plan.trees else None
         self._places: dict[str | None, _Place] = {}  # the least recently used first
@@ -174,6 +180,8 @@ class Lane:
     async def _run_keeper(self, start: _Start, keeper: Keeper | None) -> None:
         try:
             keeper = keeper or Keeper()
+            if self._observer:
+                self._nursery.start_soon(keeper.report_observations, self._observer.seen)
             await self._start_template(keeper)
             start.keeper = keeper
             start.done.set()
@@ -215,7 +223,7 @@ class Lane:
             extra_files=files,
             extra_environment=environment,
             proxy_port=proxy_port,
-            watched=self._watched,
+            watched=self._observer.syscalls if self._observer else frozenset(),
         )
 
     def close(self) -> None:

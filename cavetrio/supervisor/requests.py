@@ -32,9 +32,7 @@ class Arguments(StepArguments, total=False):
 
 def check_keywords(given: Mapping[str, object], known: type) -> None:
     for name in given.keys() - known.__annotations__.keys():
-        raise TypeError(
-            f"unexpected keyword argument {name!r}; besides the named ones there are {', '.join(known.__annotations__)}"
-        )
+        raise TypeError(f"unexpected keyword argument {name!r}")
 
 
 def invalid(message: str, hint: str) -> CallRefused:

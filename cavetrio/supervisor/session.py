@@ -9,7 +9,7 @@ from __future__ import annotations
 import socket
 import time
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
@@ -175,7 +175,9 @@ class SessionState:
 
     async def _roll_back(self, exchange: Exchange | None = None) -> None:
         """Kill all but the sleeping copy, and wake that."""
-        cell, said, copy = self._cell, [], []
+        cell = self._cell
+        said: list[tuple[Any, ...]] = []
+        copy: list[int] = []
         self._is_saved = False
         with trio.CancelScope(shield=True):
             try:

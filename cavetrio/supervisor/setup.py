@@ -18,6 +18,7 @@ from .requests import PathLike
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Role
+    from .lane import Observer
 
 _CALLS_FOR_EACH_CORE = 4
 _DESCRIPTORS_FOR_EACH_CALL = 40  # about twice what a cell and its worker take, to leave the host its share
@@ -31,6 +32,7 @@ class Options:
     ceiling: PolicySource = None
     secrets: dict[str, str] = attrs.field(factory=dict, repr=False)
     max_concurrency: int | None = attrs.field(default=None)
+    observer: Observer | None = None
 
     @max_concurrency.validator
     def _check_concurrency(self, _: object, value: object) -> None:

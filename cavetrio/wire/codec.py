@@ -20,7 +20,7 @@ MAX_DEPTH = 200
 MAX_DIGITS = 4300  # Python's own default: converting an integer to or from text takes quadratic time
 
 _TOO_BIG = 10**MAX_DIGITS
-_SCALARS = frozenset({str, int, bool, type(None)})
+_SCALARS: frozenset[type] = frozenset({str, int, bool, type(None)})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _CHUNK = 1 << 16

@@ -161,7 +161,7 @@ _REHEARSAL.prepare()
 
 
 def _rehearse() -> None:
-    """A new process pays a fault for each page that it first touches. Better now than while a caller waits."""
+    """A new process pays a fault for each page that it first touches. Better now than during a call."""
     arguments, keywords = _REHEARSAL.bind(codec.decode(b'{"text": "a b", "count": 2}'))
     _encode_value(_rehearsal(*arguments, **keywords))
     shutdown.flush_output()

@@ -1,0 +1,31 @@
+import functools
+import secrets
+
+import anyio
+import pytest
+
+from tests.support import LEVEL, SNIPPET_TOOL, write_files
+
+
+def pytest_collection_modifyitems(config, items):
+    """The suite runs once at each isolation level, which CAVETRIO_ISOLATION names."""
+    other = [item for item in items if (mark := item.get_closest_marker("level")) and mark.args[0] != LEVEL]
+    config.hook.pytest_deselected(items=other)
+    items[:] = [item for item in items if item not in other]
+
+
+@pytest.fixture(params=["trio", "asyncio"])
+def run_async(request):
+    """Runs a host's async function, written with anyio, under each event loop."""
+    return functools.partial(anyio.run, backend=request.param)
+
+
+@pytest.fixture(scope="session")
+def snippet_entry(tmp_path_factory):
+    return write_files(tmp_path_factory.mktemp("snippet"), {"tools.py": SNIPPET_TOOL}) / "tools.py"
+
+
+@pytest.fixture
+def marker():
+    """A name for a test's processes, short enough to be a process name, that no other process has."""
+    return "mark" + secrets.token_hex(5)

@@ -1,0 +1,76 @@
+"""What the tests of real sandboxes share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+LEVEL = os.environ.get("CAVETRIO_ISOLATION", "namespaces")
+CLI = [sys.executable, "-m", "cavetrio"]
+
+# One tool that runs whatever a test sends, so that a test can show its snippet in place.
+SNIPPET_TOOL = """
+from cavetrio import tool
+
+@tool
+def snippet(code: str, given: dict | None = None):
+    names = dict(given or {})
+    exec(code, names)
+    return names.get("result")
+"""
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+    return Path(folder)
+
+
+def snippet(box, code, *, given=None, **arguments):
+    """Run `code` as a tool, with the variables in `given`. Its variable `result` is the value."""
+    return box.call("snippet", {"code": textwrap.dedent(code), "given": given}, **arguments)
+
+
+def cli(*arguments, **options):
+    options = {"capture_output": True, "text": True, "timeout": 60} | options
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.run([*CLI, *map(str, arguments)], **options)
+
+
+def descendants(pid=None):
+    """The pids beneath a process, by default this one. Zombies count."""
+    found = []
+    for children in Path(f"/proc/{pid or os.getpid()}/task").glob("*/children"):
+        try:
+            direct = [int(child) for child in children.read_text().split()]
+            found += [each for child in direct for each in (child, *descendants(child))]
+        except OSError:
+            continue
+    return found
+
+
+def running(marker):
+    """The living processes with `marker` in their command line or name. Use a marker of the test's own."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            status = (process / "stat").read_bytes()
+            is_marked = marker.encode() in (process / "cmdline").read_bytes() + status
+        except OSError:
+            continue
+        if is_marked and status.rpartition(b") ")[2][:1] not in b"ZX":
+            found.append(int(process.name))
+    return found
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
