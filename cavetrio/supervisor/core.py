@@ -92,7 +92,7 @@ class Supervisor:
         if (lane := self._lanes.get((role, rules))) is None:
             plan = self.setup.plans[role, rules]
             lane = self._lanes[role, rules] = Lane(
-                plan, self.nursery, self.options.concurrency + 8, self.options.observer
+                plan, self.setup.level, self.nursery, self.options.concurrency + 8, self.options.observer
             )
         return lane
 

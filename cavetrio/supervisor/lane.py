@@ -17,6 +17,7 @@ from ..policy.plan import Plan
 from . import endings
 from .cell import Cell
 from .keeper import Keeper, cannot_confine
+from .levels import LevelChoice
 from .pool import Pool, PoolClosed
 from .views import Watch, make_view
 
@@ -66,8 +67,16 @@ class _Start:
 
 
 class Lane:
-    def __init__(self, plan: Plan, nursery: trio.Nursery, most_cells: int, observer: Observer | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        level: LevelChoice,
+        nursery: trio.Nursery,
+        most_cells: int,
+        observer: Observer | None,
+    ) -> None:
         self.plan = plan
+        self._level = level
         self.changes_host_files = any(writable for _, writable in plan.trees)
         self._nursery = nursery
         self._most_cells = most_cells

@@ -125,7 +125,7 @@ class Sandbox:
 
     @property
     def isolation(self) -> str:
-        return "namespaces"
+        return self._supervisor.setup.level.name
 
     async def call(
         self, tool: str, params: Mapping[str, Any] | None = None, **arguments: Unpack[Arguments]

@@ -14,6 +14,7 @@ from ..policy import Policy, PolicySource, load_policy
 from ..policy.model import Rules
 from ..policy.plan import Plan, compile_plan
 from ..staging import Staged, find_interpreter, stage
+from .levels import LevelChoice
 from .requests import PathLike
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Options:
 class Setup:
     policy: Policy
     staged: Staged
+    level: LevelChoice
     plans: Mapping[tuple[Role, Rules], Plan]
 
 
@@ -61,10 +63,6 @@ def prepare(options: Options) -> Setup:
     ceiling = None if options.ceiling is None else load_policy(options.ceiling, root=root)
     files = [*policy.files, *(ceiling.files if ceiling else ())]
     sections = policy.sections().values()
-    if policy.base.isolation == "landlock":
-        raise PolicyError(
-            "cave_sandbox_profile_invalid", "isolation: landlock is not available", "Use isolation: auto."
-        )
     preload = tuple(dict.fromkeys(rule for rules in sections for rule in rules.preload))
     staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
     if ceiling:
@@ -89,4 +87,4 @@ def prepare(options: Options) -> Setup:
             raise PolicyError(
                 "cave_sandbox_profile_invalid", message, "Make it, or correct the path."
             ) from None
-    return Setup(policy, staged, plans)
+    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans)

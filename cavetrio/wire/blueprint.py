@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 # "staged" shows the sandbox's own copy of a folder, where a system folder would show the host's.
 BindMode = Literal["read", "write", "device", "staged"]
+Level = Literal["namespaces", "landlock"]
 Role = Literal["tools", "commands", "sessions"]
 
 
