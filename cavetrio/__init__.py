@@ -18,6 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .policy import Policy
     from .supervisor.blocking import BlockingSandbox, open_sandbox_sync
+    from .supervisor.conformance import verify_conformance
     from .supervisor.result import Denial, Event, Result, Tool, Usage
     from .supervisor.sandbox import Events, Sandbox, Session, open_sandbox
     from .worker.api import host, progress, tool
@@ -46,11 +47,13 @@ __all__ = [
     "open_sandbox_sync",
     "progress",
     "tool",
+    "verify_conformance",
 ]
 
 _HOMES = {
     "policy": ("Policy",),
     "supervisor.blocking": ("BlockingSandbox", "open_sandbox_sync"),
+    "supervisor.conformance": ("verify_conformance",),
     "supervisor.result": ("Denial", "Event", "Result", "Tool", "Usage"),
     "supervisor.sandbox": ("Events", "Sandbox", "Session", "open_sandbox"),
     "worker.api": ("host", "progress", "tool"),

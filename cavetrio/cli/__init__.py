@@ -10,7 +10,14 @@ import click
 from ..errors import SandboxError
 
 # Each command's module, loaded only when it is used.
-_COMMANDS = {"call": "tools", "tools": "tools", "run": "run", "policy": "policy"}
+_COMMANDS = {
+    "call": "tools",
+    "tools": "tools",
+    "run": "run",
+    "policy": "policy",
+    "doctor": "doctor",
+    "mcp": "mcp",
+}
 
 
 class _Commands(click.Group):
