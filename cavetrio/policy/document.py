@@ -142,6 +142,8 @@ def _syntax_mistake(file: str, text: str, error: Any) -> Mistake:
         mark = error.context_mark  # where the unfinished thing began, not where the parser gave up
     if "'\\t'" in error.problem:
         suggestion = "use spaces, not tabs"
+    elif text.startswith("```", mark.index):
+        suggestion = "remove the Markdown fence"
     elif "flow" in (error.context or ""):
         suggestion = "separate entries with commas, close every bracket, and quote values that hold : [ or {"
     else:

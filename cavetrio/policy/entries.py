@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from . import hosts, values
 from .document import Items, Node, Scalar, Table
 from .model import Destination, SyscallRule
-from .problems import Mistake
+from .problems import NOT_ALLOWLISTED, UNBOUNDED, Mistake
 
 if TYPE_CHECKING:
     from .reader import Reader
 
 T = TypeVar("T")
-
-UNBOUNDED = "cave_sandbox_network_egress_unbounded"
-NOT_ALLOWLISTED = "cave_sandbox_credential_env_not_allowlisted"
 
 _LIST_HOSTS = "list the hosts: network: {allow: [api.example.com]}"
 # What the loader, the C library, a shell, an interpreter or the sandbox's own proxy settings obey.
@@ -47,13 +44,7 @@ def has_destinations(node: Node) -> bool:
 
 
 def _checked(check: Callable[[str], T], node: Node, what: str) -> T:
-    try:
-        return check(values.text(node, what))
-    except ValueError as error:
-        message, _, suggestion = str(error).partition("; ")
-        if isinstance(error, hosts.Unbounded):
-            raise Mistake(node.origin, message, suggestion or _LIST_HOSTS, UNBOUNDED) from None
-        raise Mistake(node.origin, message, suggestion or f"write {what}") from None
+    return values.checked(check, values.text(node, what), node, f"write {what}")
 
 
 def _host_and_port(node: Node) -> tuple[str, int, bool]:

@@ -15,14 +15,12 @@ import attrs
 from . import document, values
 from .document import Node
 from .model import Origin, Rules
-from .problems import Mistake, Problems, closest
+from .problems import ESCAPES_ROOT, MISSING, Mistake, Problems, closest
 from .reader import Layer, Reader, Section
 from .writer import Annotate, section_data
 
 PRESETS = ("strict", "data", "coding")
 MAX_FILES = 64
-MISSING = "cave_sandbox_profile_missing"
-ESCAPES_ROOT = "cave_sandbox_profile_escapes_root"
 
 PolicySource: TypeAlias = "Policy | Mapping[str, Any] | str | os.PathLike[str] | None"
 Folder: TypeAlias = "str | os.PathLike[str] | None"
@@ -166,7 +164,7 @@ class _Loader:
             cycle = " -> ".join(map(_label, [*self._unfinished[self._unfinished.index(real) :], real]))
             raise Mistake(named_at, f"`extends` goes in a circle: {cycle}", "remove one of these links")
         if path not in self._ancestry:
-            if len(self._ancestry) + len(self._unfinished) >= MAX_FILES:
+            if len(self._ancestry) >= MAX_FILES:
                 raise Mistake(named_at, f"`extends` reaches more than {MAX_FILES} files", "join some of them")
             data = _read(path, named_at)
             self.files |= {path: None, real: None}

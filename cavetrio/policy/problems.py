@@ -12,6 +12,12 @@ from ..errors import PolicyError
 from .model import Origin
 
 INVALID = "cave_sandbox_profile_invalid"
+MISSING = "cave_sandbox_profile_missing"
+ESCAPES_ROOT = "cave_sandbox_profile_escapes_root"
+EXCEEDS_CEILING = "cave_sandbox_profile_exceeds_ceiling"
+UNBOUNDED = "cave_sandbox_network_egress_unbounded"
+NOT_ALLOWLISTED = "cave_sandbox_credential_env_not_allowlisted"
+
 _MAX_REPORTED = 100
 _EXCERPT_WIDTH = 100
 
@@ -69,6 +75,8 @@ class Problems:
     def add(self, origin: Origin, message: str, suggestion: str, code: str = INVALID) -> None:
         lines = self._lines.get(origin.file, [])
         text = lines[origin.line - 1] if 0 < origin.line <= len(lines) else ""
+        if "\xa0" in text.partition("#")[0]:  # pasted from a web page, and the cause of all kinds of errors
+            suggestion = "replace the no-break space on this line with a plain one"
         self._found[Problem(origin.file, origin.line, origin.column, text, message, suggestion, code)] = None
 
     @contextmanager

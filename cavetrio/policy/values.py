@@ -5,14 +5,21 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from .document import Items, Node, Scalar, Table, is_blank
+from .globs import check_glob
+from .hosts import Unbounded
 from .model import Condition
-from .problems import Mistake, closest
+from .problems import INVALID, UNBOUNDED, Mistake, closest
+
+T = TypeVar("T")
 
 SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 BYTES |= {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+ISOLATION_LEVELS = ("auto", "namespaces", "landlock")
 MAX_SECONDS = 365 * 24 * 3600
 MAX_SIZE = 1 << 50
 MAX_COUNT = 1 << 22  # the most process ids that Linux has
@@ -54,6 +61,16 @@ def text(node: Node, what: str) -> str:
     return node.text
 
 
+def checked(check: Callable[[str], T], written: str, node: Node, suggestion: str) -> T:
+    """Locates the ValueError of a check, whose text is a message and maybe "; " and a suggestion."""
+    try:
+        return check(written)
+    except ValueError as error:
+        message, _, own_suggestion = str(error).partition("; ")
+        code = UNBOUNDED if isinstance(error, Unbounded) else INVALID
+        raise Mistake(node.origin, message, own_suggestion or suggestion, code) from None
+
+
 def as_boolean(node: Node) -> bool | None:
     if isinstance(node, Scalar) and node.form in ("plain", "boolean"):
         return {"true": True, "false": False}.get(node.text.lower())
@@ -87,7 +104,7 @@ def count(node: Node) -> int:
     return integer(node, 1, MAX_COUNT)
 
 
-def _quantity(node: Node, units: dict[str, int] | dict[str, float], bare: bool, example: str) -> float:
+def _quantity(node: Node, units: Mapping[str, float], bare: bool, example: str) -> float:
     match = _QUANTITY.fullmatch(node.text) if isinstance(node, Scalar) else None
     if not match:
         raise expected(f"a number and a unit, such as {example}", node, f"the units are {', '.join(units)}")
@@ -133,11 +150,8 @@ def condition(index: int, node: Node) -> Condition:
     if not match or not all(-(1 << 63) <= int(number, 0) < 1 << 64 for number in (match[1] or "0", match[3])):
         suggestion = 'write a 64-bit number (octal as 0o644), "<= 5" or "& 0xff == 3"; only == takes a mask'
         raise expected("a condition on the argument", node, suggestion)
-    mask = int(match[1], 0) % (1 << 64) if match[1] else None
-    value = int(match[3], 0) % (1 << 64)
-    if mask is not None and value & ~mask:
-        raise Mistake(node.origin, f"{describe(node)} can never hold", "the value has bits outside the mask")
-    return Condition(index, match[2] or "==", value, mask)  # type: ignore[arg-type]
+    mask = int(match[1], 0) if match[1] else None
+    return Condition(index, match[2] or "==", int(match[3], 0), mask)  # type: ignore[arg-type]
 
 
 def format_condition(test: Condition) -> str | int:
@@ -201,12 +215,8 @@ def path(node: Node, folder: str) -> str:
 def pattern(node: Node, folder: str, anywhere: bool = True) -> str:
     """An absolute glob. With `anywhere`, one that starts with `**/` is not tied to the folder."""
     start, rest = _split_path(node, folder)
-    if rest.startswith("!"):
-        raise Mistake(node.origin, "a glob cannot be negated", "write narrower globs")
-    if re.search(r"\{[^{}]*,[^{}]*\}", rest):
-        raise Mistake(node.origin, "braces are not expanded in globs", "write one glob for each choice")
-    if ".." in re.split(r"[*?]", rest + "*", maxsplit=1)[1].removesuffix("*").split("/"):
-        raise Mistake(node.origin, ".. cannot follow a wildcard", "write the folder that it stands for")
+    if rest:
+        checked(check_glob, rest, node, "correct the glob")
     if anywhere and text(node, "a glob").startswith("**/"):
         return _join("/", rest)
     return _join(glob.escape(start), rest)

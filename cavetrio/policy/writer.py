@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,12 @@ def entry_data(entry: Rule | Destination | SyscallRule | Credential) -> Any:
     if entry.paths is not None:
         data["paths"] = list(entry.paths)
     return data if len(data) > 2 else hosts.format_authority(entry.host, entry.port).removesuffix(":443")
+
+
+def entry_text(entry: Destination | Credential) -> str:
+    """An entry for a message."""
+    data = entry_data(entry)
+    return data if isinstance(data, str) else json.dumps(data)
 
 
 def section_data(rules: Rules, inherited: Rules | None, annotate: Annotate) -> dict[str, Any]:
