@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 from ..linux import processes
-from ..wire.watched import WATCHED
+from ..wire.watched import FORKS, WATCHED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..linux.seccomp import Notification
 
 _LONGEST_PATH = 4096
+_CLONE_THREAD = 0x10000
 
 
 def read_text(call: Notification, index: int) -> str:
@@ -30,14 +32,15 @@ def start_link(call: Notification, folder_index: int | None) -> str:
 
 def full_path(call: Notification, folder_index: int | None, path_index: int) -> str:
     """Absolute, and not resolved."""
-    path = read_text(call, path_index)
-    if path.startswith("/"):
-        return path
-    return f"{os.readlink(start_link(call, folder_index))}/{path}".removesuffix("/")
+    if not (path := read_text(call, path_index)):
+        raise FileNotFoundError(errno.ENOENT, "an empty path")
+    return path if path.startswith("/") else f"{os.readlink(start_link(call, folder_index))}/{path}"
 
 
 def accesses(call: Notification, name: str) -> list[tuple[str, str]]:
     """What an observed call is about to do, as pairs of a verb and a path or the call's own name."""
+    if name in FORKS:
+        return [] if name == "clone" and call.arguments[0] & _CLONE_THREAD else [("fork", "")]
     if name not in WATCHED:
         return [("syscall", name)]
     found = []

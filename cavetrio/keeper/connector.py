@@ -1,7 +1,7 @@
 """Makes a worker's connections on its behalf, from a copy of the address that it can no longer change.
 
 A network namespace does not stop a connection to a host's socket file in a granted folder, and before
-ABI 9 neither does Landlock. Doing the call here also lets clients that know no proxy reach the gate.
+ABI 9 neither does Landlock. Doing the call here also lets clients that know no proxy reach the supervisor.
 """
 
 from __future__ import annotations
@@ -12,112 +12,106 @@ import select
 import socket
 import struct
 
-from ..linux import namespaces, network, processes
+from ..linux import processes
 from ..linux.libc import syscall
-from ..linux.paths import locate_within
-from ..wire import layout
+from ..wire import packets
+from .ward import Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..linux.seccomp import Notification
     from ..wire.blueprint import Blueprint
+    from .ward import Ward
 
 _LONGEST_ADDRESS = 128
 _MAPPED_IPV4 = bytes(10) + b"\xff\xff"
 _STAND_INS = ("198.18.", "198.19.")
-_GATE_PATIENCE_MS = 10_000
+_PATIENCE = 10.0
 
 
-class Refused(Exception):
-    def __init__(self, target: str) -> None:
-        self.target = target
+class Address:
+    """The socket address of a `connect` or a `bind`."""
+
+    def __init__(self, call: Notification) -> None:
+        size = call.arguments[2] & 0xFFFF_FFFF
+        if not 2 <= size <= _LONGEST_ADDRESS:
+            raise OSError(errno.EINVAL, "bad address size")
+        self.raw = raw = processes.read_memory(call.thread, call.arguments[1], size)
+        self.family = struct.unpack_from("H", raw.ljust(2))[0]
+        self.path = os.fsdecode(raw[2:].split(b"\0")[0]) if self.family == socket.AF_UNIX else ""
+        self.port = int.from_bytes(raw[2:4])
+        packed = b""
+        if self.family == socket.AF_INET and len(raw) >= 16:
+            packed = raw[4:8]
+        elif self.family == socket.AF_INET6 and len(raw) >= 24:
+            packed = raw[8:24].removeprefix(_MAPPED_IPV4)
+        self.host = (
+            packed and socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+        ) or ""
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.host.startswith("127.") or self.host in ("::1", "::", "0.0.0.0")
+
+    def is_listed(self, blueprint: Blueprint) -> bool:
+        """Whether the supervisor serves it."""
+        is_stand_in = self.host.startswith(_STAND_INS) and self.port in blueprint["stand_in_ports"]
+        return is_stand_in or (self.host, self.port) in blueprint["addresses"]
 
 
-def connect_for(call: Notification, blueprint: Blueprint) -> None:
-    """May block, so it has a thread of its own. Raises the OSError that the worker should get."""
-    descriptor, pointer, size = call.arguments[:3]
-    size &= 0xFFFF_FFFF
-    if not 2 <= size <= _LONGEST_ADDRESS:
-        raise OSError(errno.EINVAL, "bad address size")
-    process = processes.proc_field(processes.read_proc(f"/proc/{call.thread}/status"), b"Tgid")
-    address = processes.read_memory(call.thread, pointer, size)
-    borrowed = processes.borrow_descriptor(process, descriptor)
-    try:
-        call.check_waiting()
-        (family,) = struct.unpack_from("H", address)
-        if family == socket.AF_UNIX and address[2:3] not in (b"", b"\0"):
-            _connect_to_file(borrowed, call.thread, address[2:].split(b"\0")[0])
-        elif (destination := _outside_destination(borrowed, family, address, blueprint)) is not None:
-            _connect_to_gate(borrowed, family, *destination)
-        else:
-            _connect(borrowed, address)  # the socket is of the cell's network, which leads nowhere
-    finally:
-        os.close(borrowed)
-
-
-def _connect(descriptor: int, address: bytes) -> None:
+def connect(descriptor: int, address: bytes) -> None:
     syscall("connect", descriptor, address, len(address))
 
 
-def _connect_to_file(descriptor: int, thread: int, path: bytes) -> None:
-    folder = f"/proc/{thread}"
-    path = os.path.join(os.readlink(os.fsencode(folder + "/cwd")), path)
-    root = os.open(folder + "/root", os.O_PATH)
-    try:
-        file = locate_within(root, path)
-    finally:
-        os.close(root)
-    try:
-        status = os.fstat(file)
-        if status.st_dev != os.stat(folder + "/root" + layout.SCRATCH).st_dev:
-            cell_network = os.open(folder + "/ns/net", os.O_RDONLY)
-            try:
-                namespaces.join(cell_network)  # for this thread alone, which ends with the connection
-            finally:
-                os.close(cell_network)
-            if not network.has_listener(status):
-                raise Refused(os.fsdecode(path))
-        _connect(descriptor, struct.pack("H", socket.AF_UNIX) + b"/proc/self/fd/%d" % file)
-    finally:
-        os.close(file)
+def connect_to_file(descriptor: int, file: int) -> None:
+    """To the very socket file that has been examined."""
+    connect(descriptor, struct.pack("H", socket.AF_UNIX) + b"/proc/self/fd/%d" % file)
 
 
-def _outside_destination(
-    descriptor: int, family: int, address: bytes, blueprint: Blueprint
-) -> tuple[str, int] | None:
-    """The listed host and port that a TCP socket is aimed at. None if it stays within the cell."""
-    if family == socket.AF_INET and len(address) >= 16:
-        packed = address[4:8]
-    elif family == socket.AF_INET6 and len(address) >= 24:
-        packed = address[8:24].removeprefix(_MAPPED_IPV4)
+def connect_now(descriptor: int, host: str, port: int) -> None:
+    """Waits for the outcome, even on a socket that does not block."""
+    if ":" in host:
+        packed = (
+            struct.pack("H", socket.AF_INET6)
+            + port.to_bytes(2)
+            + bytes(4)
+            + socket.inet_pton(socket.AF_INET6, host)
+            + bytes(4)
+        )
     else:
-        return None
-    probe = socket.socket(fileno=descriptor)
-    is_stream = probe.type == socket.SOCK_STREAM
-    probe.detach()
-    if not is_stream:
-        return None
-    host = socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
-    port = int.from_bytes(address[2:4])
-    is_stand_in = host.startswith(_STAND_INS) and port in blueprint["stand_in_ports"]
-    if is_stand_in or (host, port) in blueprint["addresses"]:
-        return host, port
-    if host.startswith("127.") or host in ("::1", "::", "0.0.0.0"):
-        return None
-    raise Refused(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
-
-
-def _connect_to_gate(descriptor: int, family: int, host: str, port: int) -> None:
-    start = struct.pack("H", family) + layout.GATE_PORT.to_bytes(2)
-    if family == socket.AF_INET:
-        gate = start + socket.inet_aton("127.0.0.1") + bytes(8)
-    else:
-        gate = start + bytes(4) + socket.inet_pton(socket.AF_INET6, "::1") + bytes(4)
+        packed = struct.pack("H", socket.AF_INET) + port.to_bytes(2) + socket.inet_aton(host) + bytes(8)
     try:
-        _connect(descriptor, gate)
+        connect(descriptor, packed)
     except BlockingIOError:
         connected = select.poll()
         connected.register(descriptor, select.POLLOUT)
-        connected.poll(_GATE_PATIENCE_MS)
-        _connect(descriptor, gate)  # collects the outcome
-    os.write(descriptor, f"{host} {port}\n".encode())
+        connected.poll(_PATIENCE * 1000)
+        connect(descriptor, packed)  # collects the outcome
+
+
+def pair_with(client: socket.socket) -> socket.socket:
+    """Connect a TCP socket over this thread's loopback, and return the other end. Nobody else can have it."""
+    host = "::1" if client.family == socket.AF_INET6 else "127.0.0.1"
+    with socket.socket(client.family) as listener:
+        listener.bind((host, 0))
+        listener.listen()
+        listener.settimeout(_PATIENCE)
+        connect_now(client.fileno(), host, listener.getsockname()[1])
+        while True:
+            server, peer = listener.accept()
+            if peer == client.getsockname():
+                return server
+            server.close()
+
+
+def connect_to_supervisor(call: Notification, ward: Ward, client: socket.socket, address: Address) -> None:
+    if ward.gate is None:
+        raise Refused(str(address))  # the template is no call, so it has no rights
+    with pair_with(client) as server:
+        client.send(f"{address.host} {address.port}\n".encode(), socket.MSG_DONTWAIT)
+        # Never queued for later, when the cell may be serving another call.
+        call.check_waiting()
+        packets.send_bytes(ward.gate, b"+", [server.fileno()], socket.MSG_DONTWAIT)

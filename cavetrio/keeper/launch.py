@@ -6,44 +6,38 @@ import os
 import resource
 import socket
 
-from ..linux import capabilities, landlock, namespaces, prctl, processes, seccomp
-from ..wire import layout, packets
+from ..linux import landlock, namespaces, prctl, processes, seccomp
+from ..wire import packets
 from ..wire.frames import CHANNEL
-from . import rights, root
-from .scratch import Scratch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from ..wire.blueprint import Blueprint, View
+    from ..wire.blueprint import Blueprint
+    from .level import Level
 
 
-def become_template(blueprint: Blueprint, view: View, control: int, keeper: socket.socket) -> NoReturn:
-    limits = blueprint["limits"]
+def become_template(level: Level, blueprint: Blueprint, control: int, keeper: socket.socket) -> NoReturn:
     # While /proc can still be written: if memory runs out, the kernel should pick us, not the host.
     namespaces.write_setting("/proc/self/oom_score_adj", "1000")
-    # Mounts come first, as a process under Landlock can make none.
-    root.enter_view(blueprint, view)
-    Scratch(limits["disk"], root.private_folders(blueprint, view))
-    os.chdir(layout.WORKSPACE)
-    # Through a descriptor from the host's mounts, the device's mode could be changed.
+    # Mounts and capabilities come first, as a process under Landlock can mount nothing.
+    ruleset, environment = level.prepare_template()
+    # After the mounts: through a descriptor from the host's, the device's mode could be changed.
     null = os.open("/dev/null", os.O_RDWR)
     os.dup2(null, 0)
     os.dup2(null, 1)
     _lower_limit(resource.RLIMIT_CORE, 1)  # unlike 0, this also stops a dump into the host's crash handler
-    _lower_limit(resource.RLIMIT_FSIZE, limits["disk"])
-    # What it takes to put a worker in a cell, and the worker drops them at once.
-    capabilities.keep_across_exec(capabilities.SYS_ADMIN, capabilities.SYS_CHROOT)
+    _lower_limit(resource.RLIMIT_FSIZE, blueprint["limits"]["disk"])
     prctl.forbid_new_privileges()
-    landlock.enforce(rights.template_ruleset(blueprint))
+    landlock.enforce(ruleset)
     packets.send(keeper, ("confined",), [seccomp.load_with_listener(blueprint["filter"])])
     os.dup2(control, CHANNEL)
     os.set_inheritable(CHANNEL, True)
     processes.close_all_but(CHANNEL)
     # A new interpreter, not this one: our /proc/self/exe leads to the host's writable mount, and the
     # start-up hooks of installed libraries should run confined.
-    os.execve(blueprint["command"][0], blueprint["command"], blueprint["environment"])
+    os.execve(blueprint["command"][0], blueprint["command"], blueprint["environment"] | environment)
 
 
 def _lower_limit(kind: int, most: int) -> None:

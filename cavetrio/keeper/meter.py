@@ -6,17 +6,20 @@ Resource limits cannot do this: they hold for one process, count reservations, a
 from __future__ import annotations
 
 import os
-import resource
 
 from ..linux.processes import proc_field, read_proc, share_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from resource import struct_rusage
+
     from ..wire.blueprint import Caps
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _KIB = 1024
+_BLOCK = 512
+_ANONYMOUS = b" /dev/zero (deleted)\n"
 _WORTH_MEASURING = 1.1  # growth in resident memory, since its shares were last added up
 _DISK_NOISE = 1 << 20  # what others may free on the same filesystem while a call writes
 
@@ -38,15 +41,43 @@ class _Process:
             fields = _read_stat(self.folder)
         self.resident = int(fields[21]) * _PAGE
 
-    def memory_share(self) -> int:
-        """Its part of the memory that only swap could free. Pages that others map too are divided."""
+    def shares_memory(self, parent: _Process) -> bool:
+        """True between a `vfork` and its `exec`."""
+        try:
+            return share_memory(self.pid, parent.pid)
+        except (
+            OSError
+        ):  # containers refuse the question. A fork of its own would lack its parent's file pages.
+            return self.resident == parent.resident
+
+    def memory_share(self) -> tuple[int, int]:
+        """Its part of the private and the shared memory that only swap could free."""
         try:
             shares = read_proc(self.folder + "/smaps_rollup")
         except PermissionError:
-            return self.resident
+            return self.resident, 0
         except OSError:
-            return 0  # it has just ended
-        return _KIB * sum(proc_field(shares, name) for name in (b"Pss_Anon", b"Pss_Shmem", b"SwapPss"))
+            return 0, 0  # it has just ended
+        private = proc_field(shares, b"Pss_Anon") + proc_field(shares, b"SwapPss")
+        return _KIB * private, _KIB * proc_field(shares, b"Pss_Shmem")
+
+    def shared_mappings(self) -> dict[bytes, int]:
+        """For each shared anonymous object, by inode, how far into it this process maps."""
+        sizes: dict[bytes, int] = {}
+        try:
+            with open(self.folder + "/maps", "rb") as maps:
+                for span, _, offset, _, inode, *_ in (
+                    line.split() for line in maps if line.endswith(_ANONYMOUS)
+                ):
+                    start, end = (int(each, 16) for each in span.split(b"-"))
+                    sizes[inode] = max(sizes.get(inode, 0), int(offset, 16) + end - start)
+        except OSError:
+            pass  # it has just ended
+        return sizes
+
+
+def _machines_shared_memory() -> int:
+    return _KIB * proc_field(read_proc("/proc/meminfo"), b"Shmem")
 
 
 def _look_at(pids: list[int]) -> list[_Process]:
@@ -84,13 +115,14 @@ class Meter:
         self._ticks: dict[tuple[int, bytes], int] = {}
         self._ticks_of_the_gone = 0
         self._written = 0
-        self._reaped_before = self._reaped_seconds()
-        self._written_before = self._written_by("/proc/self")
+        self.orphans_seconds = 0.0
+        self._orphans_written = 0
         self.begin()
 
     def begin(self) -> None:
-        """Count the host's disk from now, not from when the worker began to wait."""
+        """Count the host's disk and shared memory from now, not from when the worker began to wait."""
         self._used_before = self._host_disk_used()
+        self._shared_before = _machines_shared_memory()
 
     def begin_step(self, pids: list[int], scratch_is_full: bool) -> None:
         """Each step has its CPU time afresh, and a full disk must not end the step that clears it."""
@@ -107,19 +139,21 @@ class Meter:
             return "threads"
         if self._measure_cpu(tree) - self._cpu_before > limits["cpu"]:
             return "cpu"
-        if self._measure_memory(live) > limits["memory"]:
+        if self._measure_memory(live, scratch_used) > limits["memory"]:
             return "memory"
         if (scratch_is_full and not self._was_full) or self._has_written(tree, limits["disk"] - scratch_used):
             return "disk"
         return None
 
-    def adopted_seconds(self) -> float:
-        return self._reaped_seconds() - self._reaped_before
+    @property
+    def figures(self) -> tuple[float, int]:
+        """A step's CPU seconds, and the peak memory."""
+        return self.cpu_seconds - self._cpu_before, self.peak_memory
 
-    @staticmethod
-    def _reaped_seconds() -> float:
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
+    def add_orphan(self, usage: struct_rusage) -> None:
+        """One that has ended, and that no process of the tree was left to wait for."""
+        self.orphans_seconds += usage.ru_utime + usage.ru_stime
+        self._orphans_written += usage.ru_oublock * _BLOCK
 
     def _measure_cpu(self, tree: list[_Process]) -> float:
         # The kernel's count misses children that nobody waits for; ours, those that fit between two looks.
@@ -129,21 +163,35 @@ class Meter:
         own = sum(ticks.values())
         seen = (own + self._ticks_of_the_gone) / _TICKS_A_SECOND
         waited_for = (own + sum(process.reaped_ticks for process in tree)) / _TICKS_A_SECOND
-        self.cpu_seconds = max(self.cpu_seconds, seen, waited_for + self.adopted_seconds())
+        self.cpu_seconds = max(self.cpu_seconds, seen, waited_for + self.orphans_seconds)
         return self.cpu_seconds
 
-    def _measure_memory(self, live: list[_Process]) -> int:
+    def _measure_memory(self, live: list[_Process], scratch_used: int) -> int:
         """Adding up shares walks every page table, so it waits until the answer could matter."""
         resident = sum(process.resident for process in live)
+        # Shared pages that no page table shows, such as those filled by a child that has since ended, are
+        # at most what the machine has gained, and at most what the tree's shared mappings can hold.
+        gained = _machines_shared_memory() - self._shared_before - scratch_used
+        if resident + gained > self._limits["memory"]:
+            mappings = {inode: size for process in live for inode, size in process.shared_mappings().items()}
+            if unseen := max(min(gained, sum(mappings.values())), 0):
+                return self._add_up_shares(live, unseen)
         has_grown = resident > self._resident_when_measured * _WORTH_MEASURING
         if len(live) == 1:
             self.peak_memory = max(self.peak_memory, resident)
         if resident <= self._limits["memory"] and not (has_grown and len(live) > 1):
             return 0
         self._resident_when_measured = resident
+        return self._add_up_shares(live, 0)
+
+    def _add_up_shares(self, live: list[_Process], least_shared: int) -> int:
         # Asked before the shares are read: by then a child may have left its parent's memory, not joined it.
-        distinct = [process for process in live if not share_memory(process.pid, process.parent)]
-        memory = sum(process.memory_share() for process in distinct)
+        by_pid = {process.pid: process for process in live}
+        distinct = [
+            each for each in live if each.parent not in by_pid or not each.shares_memory(by_pid[each.parent])
+        ]
+        shares = [process.memory_share() for process in distinct]
+        memory = sum(own for own, _ in shares) + max(sum(shared for _, shared in shares), least_shared)
         self.peak_memory = max(self.peak_memory, memory)
         return memory
 
@@ -151,15 +199,14 @@ class Meter:
         """Either figure alone is too high: writes count overwriting, and growth counts the neighbours."""
         if not self._filesystems:
             return False
-        adopted = self._written_by("/proc/self") - self._written_before
-        self._written = max(self._written, adopted + sum(self._written_by(each.folder) for each in tree))
+        self._written = max(
+            self._written, self._orphans_written + sum(self._written_by(each.folder) for each in tree)
+        )
         if self._written < allowance:
             return False
         return self._host_disk_used() - self._used_before >= allowance - min(_DISK_NOISE, allowance // 4)
 
     def _written_by(self, folder: str) -> int:
-        if not self._filesystems:
-            return 0
         try:
             counters = read_proc(folder + "/io")
         except OSError:

@@ -33,5 +33,11 @@ def keep_across_exec(*kept: int) -> None:
         prctl.raise_ambient(capability)
 
 
+def give_up() -> None:
+    """Outside a user namespace, where only root has any."""
+    prctl.forbid_new_privileges()  # or root's next program would get them back
+    drop_all()
+
+
 def drop_all() -> None:
     syscall("capset", _HEADER, _NONE)

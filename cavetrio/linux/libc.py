@@ -22,6 +22,8 @@ _NUMBERS = {
     "umount2": (166, 39)[_COLUMN],
     "unshare": (272, 97)[_COLUMN],
     "connect": (42, 203)[_COLUMN],
+    "renameat2": (316, 276)[_COLUMN],
+    "utimensat": (280, 88)[_COLUMN],
     "open_tree": 428,
     "move_mount": 429,
     "close_range": 436,

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import select
 
 from .libc import syscall
 
 _LAST_DESCRIPTOR = 0xFFFF_FFFF
 _SAME_MEMORY = 1
+
+
+class Descriptor(int):
+    """One that a `with` block closes. Given a path, it is an `O_PATH` descriptor of that."""
+
+    def __new__(cls, source: int | str) -> Descriptor:
+        return super().__new__(cls, os.open(source, os.O_PATH) if isinstance(source, str) else source)
+
+    def __enter__(self) -> int:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)
 
 
 def read_proc(path: str) -> bytes:
@@ -24,29 +39,46 @@ def proc_field(text: bytes, name: bytes) -> int:
     return int(text[start + len(name) + 2 : start + 80].split(None, 1)[0]) if start >= 0 else 0
 
 
+def status_field(thread: int, name: bytes) -> int:
+    return proc_field(read_proc(f"/proc/{thread}/status"), name)
+
+
 def read_memory(thread: int, address: int, size: int) -> bytes:
     """Up to `size` bytes of a thread's memory: fewer where its mapping ends."""
-    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
-    try:
+    with Descriptor(os.open(f"/proc/{thread}/mem", os.O_RDONLY)) as memory:
         return os.pread(memory, size, address & (1 << 56) - 1)  # aarch64 keeps tags in the top byte
-    finally:
-        os.close(memory)
 
 
 def borrow_descriptor(process: int, descriptor: int) -> int:
-    handle = os.pidfd_open(process)
-    try:
+    with Descriptor(os.pidfd_open(process)) as handle:
         return syscall("pidfd_getfd", handle, descriptor & _LAST_DESCRIPTOR, 0)
-    finally:
-        os.close(handle)
 
 
 def share_memory(first: int, second: int) -> bool:
-    """True between a `vfork` and its `exec`."""
+    return syscall("kcmp", first, second, _SAME_MEMORY, 0, 0) == 0
+
+
+def send_signal(pid: int, number: int) -> bool:
+    """False if there is no such process."""
     try:
-        return syscall("kcmp", first, second, _SAME_MEMORY, 0, 0) == 0
-    except OSError:
+        os.kill(pid, number)
+    except ProcessLookupError:
         return False
+    return True
+
+
+def wait_for_exit(pid: int) -> None:
+    """It need not be our child, and is not reaped."""
+    try:
+        process = os.pidfd_open(pid)
+    except OSError as error:
+        if error.errno in (errno.ESRCH, errno.ENOENT, errno.EINVAL):  # by kernel version: it has gone
+            return
+        raise
+    with Descriptor(process):
+        exited = select.poll()
+        exited.register(process, select.POLLIN)
+        exited.poll()
 
 
 def close_all_but(*kept: int) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
+import os
 import struct
 
 from .libc import address_of, syscall
@@ -17,6 +19,9 @@ _INSTRUCTION_SIZE = 8
 _RECEIVE = 0xC050_2100
 _SEND = 0xC018_2101
 _ID_VALID = 0x4008_2102
+_ADD_DESCRIPTOR = 0x4018_2103
+_SET_FLAGS = 0x4008_2104
+_SYNC_WAKE_UP = 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 
 
@@ -30,6 +35,14 @@ def load_with_listener(program: bytes) -> int:
         return load(program, _NEW_LISTENER | _WAIT_KILLABLY)
     except OSError:  # before Linux 5.19
         return load(program, _NEW_LISTENER)
+
+
+def hand_over_directly(listener: int) -> None:
+    """Since Linux 6.6: wake the keeper on the core that its caller has just left, which is much quicker."""
+    try:
+        fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+    except OSError:
+        return
 
 
 class Notification:
@@ -50,6 +63,18 @@ class Notification:
     def answer(self, error: int = 0) -> None:
         """End the call without running it: with 0, or with this errno."""
         fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, 0, -error, 0))
+
+    def fail(self, error: Exception) -> None:
+        try:
+            self.answer(getattr(error, "errno", None) or errno.EINVAL)
+        except OSError:
+            return  # its thread has been killed
+
+    def give(self, descriptor: int, *, close_on_exec: bool) -> None:
+        """End the call with a copy of one of our descriptors as its result."""
+        request = struct.pack("Q4I", self._id, 0, descriptor, 0, os.O_CLOEXEC if close_on_exec else 0)
+        number = fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
+        fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, number, 0, 0))
 
     def proceed(self) -> None:
         """Let the kernel run the call. What its pointers lead to may have changed by then."""

@@ -60,7 +60,7 @@ def system_paths() -> tuple[str, ...]:
     return tuple(path for path in (*_SYSTEM, *found) if os.path.exists(path))
 
 
-def made_up_files() -> dict[str, bytes]:
+def made_up_files(*, has_udp: bool) -> dict[str, bytes]:
     """Stand-ins for the files that would describe the host's users and network."""
     user, group = os.geteuid(), os.getegid()
     texts = {
@@ -68,7 +68,7 @@ def made_up_files() -> dict[str, bytes]:
         "/etc/group": f"{USER}:x:{group}:\n",
         "/etc/hostname": f"{layout.HOST_NAME}\n",
         "/etc/hosts": f"127.0.0.1 localhost {layout.HOST_NAME}\n::1 localhost\n",
-        "/etc/resolv.conf": "nameserver 127.0.0.1\n",
+        "/etc/resolv.conf": "nameserver 127.0.0.1\n" + ("" if has_udp else "options use-vc\n"),
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
         # A commit needs an author. And a hidden file's placeholder matches it only in size and time.
         "/etc/gitconfig": (
@@ -88,4 +88,8 @@ def environment(search_path: tuple[str, ...]) -> dict[str, str]:
         "USER": USER,
         "LOGNAME": USER,
         "SHELL": "/bin/sh",
+        "TAR_OPTIONS": "--no-same-owner",  # as root, tar would try, and a worker has no capability for it
+        # Their checks for a newer version would show among every call's denials.
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "NPM_CONFIG_UPDATE_NOTIFIER": "false",
     }

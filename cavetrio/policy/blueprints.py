@@ -17,7 +17,7 @@ from .programs import interpreters_of
 from .seccomp_filter import compile_filter, worker_filter
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import Blueprint, Caps, Program
+    from ..wire.blueprint import Blueprint, Caps, Level, Program
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -36,6 +36,7 @@ def loader_environment() -> dict[str, str]:
 def make_blueprint(
     plan: Plan,
     *,
+    level: Level,
     landlock_abi: int,
     extra_files: Mapping[str, bytes],
     extra_environment: Mapping[str, str],
@@ -43,7 +44,11 @@ def make_blueprint(
     watched: frozenset[str] = frozenset(),
 ) -> Blueprint:
     rules, staged = plan.rules, plan.staged
-    files = {**baseline.made_up_files(), **extra_files, **(staged.files if staged else {})}
+    files = {
+        **baseline.made_up_files(has_udp=level == "namespaces"),
+        **extra_files,
+        **(staged.files if staged else {}),
+    }
     links = baseline.LINKS | dict(plan.links)
     folders = {*baseline.MOUNT_POINTS, *plan.workspaces, *(staged.read_grants if staged else ())}
     for path, grant in plan.grants.items():
@@ -53,7 +58,9 @@ def make_blueprint(
             files.setdefault(path, b"")  # a mount point
     folders.update(os.path.dirname(path) for path in (*files, *links))
     taken = {*files, *(ancestor for folder in folders for ancestor in lineage(folder))}
-    seccomp = compile_filter(rules, watched=watched)
+    seccomp = compile_filter(
+        rules, watched=watched, landlock_abi=landlock_abi if level == "landlock" else None
+    )
     listed = {entry.host for entry in rules.network if is_address(entry.host)}
     return {
         "files": files,
@@ -65,6 +72,15 @@ def make_blueprint(
         "programs": list(plan.programs),
         "interpreter": _with_interpreters(plan, [plan.interpreter.executable]),
         "role": plan.role,
+        "level": level,
+        "workspaces": list(plan.workspaces),
+        "temporary_folders": [
+            os.path.abspath(os.environ.get("TMPDIR") or "/tmp"),
+            "/tmp",
+            "/var/tmp",
+            "/dev/shm",
+        ],
+        "watched": watched,
         "landlock_abi": landlock_abi,
         "filter": seccomp.program,
         "notified": dict(seccomp.notified),
@@ -82,13 +98,14 @@ def make_blueprint(
     }
 
 
-def make_program(plan: Plan) -> Program:
+def make_program(plan: Plan, level: Level) -> Program:
     staged = plan.staged
     libraries = list(staged.libraries) if staged else []
     if staged and any(b"async def" in staged.files[path] for path in staged.code):
         libraries.append("asyncio")
     return {
         "role": plan.role,
+        "level": level,
         "entry": staged.entry_module if staged else None,
         "library_paths": list(plan.interpreter.library_paths),
         "import_paths": list(staged.import_paths) if staged else [],

@@ -43,6 +43,7 @@ PUBLIC_WORDS = frozenset({"example", "sample", "template", "dist"})
 PUBLIC_NAMES = frozenset({"go.env", "pyvenv.cfg", ".gitignore", ".lock", "CACHEDIR.TAG"})
 
 RUN_BY_HOST = {
+    "cavetrio.lock": "says which sources and policy may run",
     ".git/hooks": "Git runs them",
     ".git/hooks/*": "a hook is often a link to a script in the project",
     ".git/config": "names programs that Git runs",

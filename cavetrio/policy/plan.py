@@ -14,7 +14,7 @@ from . import baseline
 from .guards import Guards, compile_guards
 from .model import Origin, Rule, Rules
 from .paths import Resolver, is_beneath, nearest
-from .programs import find_program, interpreters_of
+from .programs import find_program, helpers_of, interpreters_of
 
 if TYPE_CHECKING:
     from ..staging import Interpreter, Staged
@@ -135,7 +135,7 @@ def _list_programs(rules: Rules, search_path: tuple[str, ...], paths: _Paths) ->
         if not found:
             hint = f"Install it, or give its full path. Names are looked up in {':'.join(search_path)}."
             raise _invalid(rule, f"subprocesses lists {rule.value!r}, which is not a program here", hint)
-        for path in found:
+        for path in (*found, *helpers_of(rule.value)):
             real = paths.follow(paths.checked(Rule(path, rule.origin), "subprocesses").value)
             programs[real] = rule.origin
             if nearest(real, paths.grants) is None:

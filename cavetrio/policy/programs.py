@@ -16,6 +16,13 @@ def find_program(name: str, search_path: tuple[str, ...]) -> list[str]:
     return [path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK)]
 
 
+def helpers_of(name: str) -> list[str]:
+    """Git is many programs, and starts a second copy of itself from its own folder."""
+    folders = ("/usr/lib/git-core", "/usr/libexec/git-core") if name == "git" else ()
+    parts = ("git", "git-remote-http", "git-remote-https", "git-upload-pack", "git-receive-pack")
+    return [path for part in parts for path in find_program(part, folders)]
+
+
 def interpreters_of(program: str) -> list[str]:
     """A script's interpreter, that one's dynamic loader, and so on."""
     chain: list[str] = []

@@ -21,6 +21,7 @@ import attrs
 
 from ..errors import IsolationError, PolicyError
 from .model import Condition, Rules
+from .syscall_brokering import brokered
 from .syscall_clauses import Clause, Decisions
 from .syscall_table import CALLS, SHARED_NUMBERS
 from .syscalls import syscall_problems
@@ -42,7 +43,7 @@ _import_lock = threading.Lock()
 class Filter:
     """A program, and for each number that it sends to the keeper, the call's name, kind and errno.
 
-    The kinds are "syscall" (refuse it), "connect", "fork", "exec" and "watch". A number that is not in
+    The kinds are "syscall" (refuse it), "connect", "fork", "exec", "watch" and "broker". A number that is not in
     `notified` is an unknown call, and gets ENOSYS.
     """
 
@@ -51,15 +52,22 @@ class Filter:
 
 
 def compile_filter(
-    rules: Rules, *, watched: frozenset[str] = frozenset(), architecture: Architecture | None = None
+    rules: Rules,
+    *,
+    watched: frozenset[str] = frozenset(),
+    landlock_abi: int | None = None,
+    architecture: Architecture | None = None,
 ) -> Filter:
-    """The filter that a template loads. Calls in `watched` go to the keeper where they would be allowed."""
+    """The filter that a template loads. Calls in `watched` go to the keeper where they would be allowed.
+
+    With `landlock_abi`, it is the landlock level's filter for that ABI.
+    """
     relevant = Rules(
         allow_syscalls=rules.allow_syscalls,
         deny_syscalls=rules.deny_syscalls,
         subprocesses=rules.subprocesses if isinstance(rules.subprocesses, bool) else (),
     )
-    return _compile(relevant, watched, architecture)
+    return _compile(relevant, watched, landlock_abi, architecture)
 
 
 @functools.cache
@@ -74,7 +82,9 @@ def worker_filter(architecture: Architecture | None = None) -> bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(rules: Rules, watched: frozenset[str], architecture: Architecture | None) -> Filter:
+def _compile(
+    rules: Rules, watched: frozenset[str], landlock_abi: int | None, architecture: Architecture | None
+) -> Filter:
     for rule, message, suggestion in syscall_problems(rules.allow_syscalls, rules.deny_syscalls):
         raise PolicyError("cave_sandbox_profile_invalid", f"{rule.origin}: {message}", suggestion)
     seccomp, token, decisions = _libseccomp(), _token(architecture), Decisions(rules)
@@ -87,9 +97,15 @@ def _compile(rules: Rules, watched: frozenset[str], architecture: Architecture |
         if number < 0:  # it exists only on the other architecture
             continue
         if name == "setns":  # a new worker joins its cell with it, and then loads worker_filter
-            actions[name] = _ALLOW
+            if landlock_abi is None:
+                actions[name] = _ALLOW
+            else:
+                notified[number] = (name, "broker", errno.EPERM)
             continue
-        clauses = _for_keeper(decisions.clauses(call), name in watched)
+        clauses = decisions.clauses(call)
+        if landlock_abi is not None:
+            clauses = brokered(call, clauses, landlock_abi)
+        clauses = _for_keeper(clauses, name in watched)
         for clause in clauses:
             if _action(clause) == _NOTIFY:
                 notified.setdefault(number, (name, clause.outcome, clause.errno))

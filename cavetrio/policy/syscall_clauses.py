@@ -15,7 +15,7 @@ from .model import Condition, Origin, Rules, SyscallRule
 from .syscall_table import CALLS, GROUPS, Call
 
 # The filter answers "allow" and "quiet" itself. The others go to the keeper, under these names.
-Outcome = Literal["allow", "quiet", "syscall", "connect", "fork", "exec", "watch"]
+Outcome = Literal["allow", "quiet", "syscall", "connect", "fork", "exec", "watch", "broker"]
 
 
 class Clause(NamedTuple):

@@ -14,6 +14,8 @@ from .job import Job
 from .result import Result, Usage
 from .transcript import Transcript
 
+_BRIEF = 0.01  # seconds; of a command that ran for longer, the cell has figures for the whole tree
+
 
 @trio.lowlevel.enable_ki_protection
 async def run_call(job: Job, transcript: Transcript) -> Result:
@@ -37,16 +39,19 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
                 await exchange.run(nursery)
             finally:
                 wall_seconds = time.monotonic() - began
-                spent = _stop_at_once(job, cell, exchange) or await _stop_and_wait(cell, exchange)
+                spent = _stop_at_once(job, cell, exchange, wall_seconds) or await _stop_and_wait(
+                    cell, exchange
+                )
+                usage = Usage(wall_seconds, *spent)
                 if nursery.child_tasks:
                     nursery.cancel_scope.cancel()
         made = {} if exchange.left_nothing else await job.known_files.collect(job, cell.scratch, transcript)
     finally:
         pool.release(cell)
-    return endings.conclude(job, exchange, transcript, Usage(wall_seconds, *spent), made)
+    return endings.conclude(job, exchange, transcript, usage, made)
 
 
-def _stop_at_once(job: Job, cell: Cell, exchange: Exchange) -> tuple[float, int] | None:
+def _stop_at_once(job: Job, cell: Cell, exchange: Exchange, seconds: float) -> tuple[float, int] | None:
     """After a success that can have left one process and no file, kill that process and do not wait.
 
     It runs no further instruction, and holds nothing that the caller could see. Its teardown would take
@@ -56,7 +61,7 @@ def _stop_at_once(job: Job, cell: Cell, exchange: Exchange) -> tuple[float, int]
     if reply is None or job.workspace or lane.changes_host_files:
         return None
     if reply["type"] == "exited":  # from a worker that runs none of the user's code
-        is_alone = reply["alone"] and reply["code"] == 0
+        is_alone = reply["alone"] and reply["code"] == 0 and seconds < _BRIEF
     else:
         is_alone = reply["type"] in ("value", "tools") and lane.plan.rules.subprocesses is False
     if not is_alone or not files.is_empty(cell.scratch) or not (spent := cell.worker.measure()):

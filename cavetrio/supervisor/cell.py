@@ -92,11 +92,26 @@ class Worker:
         packets.close_all([self.stdout, self.stderr, *filter(None, [self._handle])])
 
 
+class _Gate:
+    """Where the keeper delivers the connections that the supervisor is to serve."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self.fileno = link.fileno
+
+    def accept(self) -> tuple[socket.socket, None]:
+        try:
+            _, (connection,) = packets.receive_bytes(self._link, 1)
+        except EOFError:
+            raise ConnectionAbortedError from None
+        return socket.socket(fileno=connection), None
+
+
 class Cell:
     """`events` is an epoll of all that a call listens to, so that it takes one task and one wait."""
 
     worker: Worker
-    gate: socket.socket
+    gate: _Gate
     name_server: socket.socket
 
     def __init__(self, keeper: Keeper) -> None:
@@ -105,9 +120,10 @@ class Cell:
         self._has_worker = False
         self._has_ended = False
         self._watched: set[int] = set()
-        self._namespaces: list[int] = []
+        self._to_join: list[int] = []
+        self._folder_times: list[tuple[str, int]] = []
         self._renewed: list[int] = []  # the Landlock ruleset, and the scratch workspace
-        self._workspace = ""
+        self._setting: dict[str, Any] = {}
         self.is_new = True  # no call has had it yet
 
     async def open(self, view: View, borrowed: Sequence[int]) -> None:
@@ -116,17 +132,16 @@ class Cell:
         self.link, theirs = link_pair()
         keep.enter_context(self.link)
         with theirs:
-            await self._keeper.start_cell(view, [theirs.fileno(), *borrowed])
-        message, handles = await self._receive()
-        if message[0] == "failed":
-            hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
-            raise WorkerFailed("cave_sandbox_failed", f"a cell could not be set up: {message[1]}", hint)
-        self._process, *self._namespaces, gate, name_server = handles
-        keep.callback(packets.close_all, [self._process, *self._namespaces])
-        self.gate = keep.enter_context(socket.socket(fileno=gate))
+            gate, far_gate = link_pair()
+            self.gate = _Gate(keep.enter_context(gate))
+            with far_gate:
+                await self._keeper.start_cell(view, [theirs.fileno(), far_gate.fileno(), *borrowed])
+        _, handles = await self._until("made")
+        self._process, name_server, *self._to_join = handles
+        keep.callback(packets.close_all, [self._process, *self._to_join])
         self.name_server = keep.enter_context(socket.socket(fileno=name_server))
+        self.name_server.setblocking(False)
         for each in (self.link, self.gate, self.name_server):
-            each.setblocking(False)
             self.watch(each.fileno())
         await self._until_ready()
 
@@ -161,8 +176,8 @@ class Cell:
                 os.set_blocking(reader, False)
                 near.append(reader)
                 far.append(writer)
-            handles = [far_report.fileno(), *self._namespaces, self._renewed[0], far_channel.fileno(), *far]
-            await self._keeper.start_worker(options | {"workspace": self._workspace}, handles)
+            handles = [far_report.fileno(), self._renewed[0], far_channel.fileno(), *far, *self._to_join]
+            await self._keeper.start_worker(options | self._setting, handles)
             on_failure.pop_all()
         self.worker, self._has_worker, self._has_ended = Worker(channel, report, *near), True, False
         for descriptor in self.worker.descriptors:
@@ -203,10 +218,12 @@ class Cell:
         # A worker that has yet to be forked would arrive after the killing.
         while not (self.worker.is_known or self.worker.has_exited):
             await self._next_report()
+        if self.worker.is_known and not measure:
+            self.worker.kill()  # it may not have joined the cell yet
         try:
             return (await self.ask("end", measure, until="ended"))[0]
         except CellGone:
-            await trio.lowlevel.wait_readable(self._process)  # pid 1 is the last of its namespace to go
+            await trio.lowlevel.wait_readable(self._process)  # once that has exited, so have all the rest
             return []
 
     def replace_worker(self, process: int) -> socket.socket:
@@ -232,8 +249,7 @@ class Cell:
 
     async def clean(self) -> None:
         """Get ready for the next worker."""
-        if not self._has_ended:
-            self.tell("end", False)
+        self.tell("renew")
         await self._until_ready()
         await self.wait_for_exit_report()
         self._drop_worker()
@@ -246,12 +262,28 @@ class Cell:
                 while True:
                     self.name_server.recv(1)
 
-    async def _until_ready(self) -> None:
-        message: tuple[Any, ...] = ("",)
-        while message[0] != "ready":
+    async def _until(self, word: str) -> tuple[tuple[Any, ...], list[int]]:
+        while True:
             message, handles = await self._receive()
-        self._workspace = message[1]
+            if message[0] == word:
+                return message, handles
+            if message[0] == "failed":
+                hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
+                raise WorkerFailed("cave_sandbox_failed", f"a cell could not be set up: {message[1]}", hint)
+
+    @property
+    def has_outdated_rules(self) -> bool:
+        """At the landlock level, the rules name each entry of a folder that also holds a hidden file."""
+        try:
+            return any(os.stat(folder).st_mtime_ns != then for folder, then in self._folder_times)
+        except OSError:
+            return True
+
+    async def _until_ready(self) -> None:
+        message, handles = await self._until("ready")
         if handles:
+            _, workspace, environment, self._folder_times = message
+            self._setting = {"workspace": workspace, "environment": environment}
             stale, self._renewed = self._renewed, handles
             if stale:
                 # The last descriptor of a full filesystem frees it all, which takes a while.

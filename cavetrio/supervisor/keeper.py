@@ -156,5 +156,5 @@ def cannot_confine(cause: str) -> IsolationError:
     return IsolationError(
         "cave_sandbox_os_network_isolation_unavailable",
         f"the sandbox could not be set up: {cause}",
-        "It needs Linux 5.13 or later, with Landlock and unprivileged user namespaces.",
+        "It needs Linux 5.13 or later with Landlock. `cavetrio doctor` says what this host lacks.",
     )

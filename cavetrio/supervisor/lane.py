@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import attrs
 import trio
 
-from ..errors import CallRefused, LimitExceeded, SandboxError
+from ..errors import CallRefused, IsolationError, LimitExceeded, SandboxError
 from ..linux import landlock
 from ..policy.blueprints import make_blueprint, make_program
 from ..policy.plan import Plan
@@ -23,7 +23,7 @@ from .views import Watch, make_view
 
 if TYPE_CHECKING:
     from ..egress import Egress
-    from ..wire.blueprint import BindMode, Blueprint
+    from ..wire.blueprint import BindMode, Blueprint, Level
     from .guard_index import Masks
 
 _TRUST_BUNDLE = "/etc/cavetrio-trust.pem"
@@ -188,13 +188,18 @@ class Lane:
 
     async def _run_keeper(self, start: _Start, keeper: Keeper | None) -> None:
         try:
-            keeper = keeper or Keeper()
-            if self._observer:
-                self._nursery.start_soon(keeper.report_observations, self._observer.seen)
-            await self._start_template(keeper)
-            start.keeper = keeper
+            while start.keeper is None:
+                level, keeper = self._level.name, keeper or Keeper()
+                try:
+                    await self._start_template(keeper, level)
+                    start.keeper = keeper
+                except IsolationError as error:
+                    self._level.rule_out(level, error)
+                    failed, keeper = keeper, None
+                    await failed.aclose()
+            self._level.settle()
             start.done.set()
-            await keeper.wait()
+            await start.keeper.wait()
         except SandboxError as error:
             start.failure = error
         except OSError as error:
@@ -207,16 +212,18 @@ class Lane:
                 await keeper.aclose()
             start.done.set()
 
-    async def _start_template(self, keeper: Keeper) -> None:
-        blueprint = await trio.to_thread.run_sync(self._make_blueprint)
+    async def _start_template(self, keeper: Keeper, level: Level) -> None:
+        if self._observer:
+            self._nursery.start_soon(keeper.report_observations, self._observer.seen)
+        blueprint = await trio.to_thread.run_sync(self._make_blueprint, level)
         view = make_view([await self._grants.masks()] if self._grants else [], None)
         patience = max(self.plan.rules.limits.timeout, _SHORTEST_START)
         with trio.move_on_after(patience):
-            return await keeper.start_template(blueprint, view, make_program(self.plan))
+            return await keeper.start_template(blueprint, view, make_program(self.plan, level))
         message = f"the libraries and sources.preload did not load within {patience:g}s"
         raise LimitExceeded("cave_sandbox_timeout", message, "Preload less, or raise limits.timeout.")
 
-    def _make_blueprint(self) -> Blueprint:
+    def _make_blueprint(self, level: Level) -> Blueprint:
         if not (abi := landlock.kernel_abi()):
             raise cannot_confine("this kernel has no Landlock")
         rules, files, environment, proxy_port = self.plan.rules, {}, {}, None
@@ -228,6 +235,7 @@ class Lane:
             environment, proxy_port = egress.environment(_TRUST_BUNDLE), PROXY_ADDRESS[1]
         return make_blueprint(
             self.plan,
+            level=level,
             landlock_abi=abi,
             extra_files=files,
             extra_environment=environment,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ..errors import PolicyError
+from ..errors import IsolationError, PolicyError
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Level
@@ -20,6 +20,7 @@ class LevelChoice:
     def __init__(self, asked: str) -> None:
         name = os.environ.get(_VARIABLE) or "auto" if asked == "auto" else asked
         self.candidates = [level for level in LEVELS if name in (level, "auto")]
+        self._reasons: dict[Level, str] = {}
         if not self.candidates:
             hint = f"Set it to {' or '.join(LEVELS)}, or unset it."
             raise PolicyError("cave_sandbox_profile_invalid", f"${_VARIABLE} is {name!r}", hint)
@@ -27,3 +28,18 @@ class LevelChoice:
     @property
     def name(self) -> Level:
         return self.candidates[0]
+
+    def rule_out(self, level: Level, error: IsolationError) -> None:
+        """Raises if that was the last."""
+        self._reasons[level] = error.message
+        if self.candidates == [level]:
+            reasons = [f"{name}: {reason}" for name, reason in self._reasons.items()]
+            raise IsolationError(
+                error.code,
+                "; ".join(reasons) if len(set(self._reasons.values())) > 1 else error.message,
+                error.hint,
+            ) from None
+        self.candidates = [each for each in self.candidates if each != level]
+
+    def settle(self) -> None:
+        del self.candidates[1:]

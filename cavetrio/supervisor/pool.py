@@ -79,7 +79,7 @@ class Pool:
                 return True
             if events & select.EPOLLHUP:
                 return True  # it died while it waited
-        return False
+        return cell.has_outdated_rules
 
     def release(self, cell: Cell) -> None:
         """Take back a cell in which nothing can run any more."""

@@ -33,6 +33,10 @@ class Blueprint(TypedDict):
     programs: list[str]  # of those, what may be started by name: not loaders or script interpreters
     interpreter: list[str]  # what it takes to start the template
     role: Role
+    level: Level
+    workspaces: list[str]
+    temporary_folders: list[str]  # where the landlock level may keep its files, best first
+    watched: frozenset[str]  # the system calls to report, for `cavetrio learn`
     landlock_abi: int
     filter: bytes
     notified: dict[int, tuple[str, str, int]]
@@ -57,6 +61,7 @@ class Program(TypedDict):
     """What a template loads."""
 
     role: Role
+    level: Level
     entry: str | None
     library_paths: list[str]
     import_paths: list[str]  # where the staged sources are

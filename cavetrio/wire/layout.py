@@ -8,8 +8,10 @@ TEMPORARY = "/cavetrio/tmp"
 # Further folders of that filesystem, and where they are shown.
 SHARED_FOLDERS = {"/tmp": "/cavetrio/.tmp", "/var/tmp": "/cavetrio/.var-tmp", "/dev/shm": "/cavetrio/.shm"}
 
+# At the landlock level, the scratch space is in the host's temporary folder, under a name that starts so.
+SCRATCH_PREFIX = ".cavetrio-"
+BYTES_FOR_EACH_FILE = 2048  # against the disk limit: an inode costs the kernel about this much
+
 # The process name of a session's sleeping copy, by which its cell knows to spare it.
 SAVED_STATE = "cavetrio-saved"
 HOST_NAME = "cavetrio"
-# On a cell's own loopback: where the keeper sends connections that the supervisor is to serve.
-GATE_PORT = 1

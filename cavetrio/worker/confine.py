@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from ..linux import capabilities, landlock, namespaces, processes, seccomp
 from ..wire.frames import CHANNEL
@@ -17,13 +18,13 @@ class Cocoon:
         self._of_libraries = [each for each in listed if each > CHANNEL and _is_open(each)]
         self._useless = os.open("/dev/null", os.O_PATH)
 
-    def confine(self, handles: list[int], workspace: str) -> None:
-        mount, network, ipc, ruleset, channel, stdout, stderr = handles
+    def confine(self, handles: list[int], workspace: str, environment: dict[str, str]) -> None:
+        ruleset, channel, stdout, stderr, *cell = handles
         # A signal to a process group would cross pid namespaces, and reach the template and other workers.
         os.setsid()
-        # Joining takes capabilities, so it comes before they go.
-        for namespace in (mount, network, ipc):
-            namespaces.join(namespace)
+        # Joining takes capabilities, so it comes before they go. With no namespaces, the keeper answers it.
+        for handle in cell:
+            namespaces.join(handle)
         os.chdir(workspace)
         capabilities.drop_all()
         landlock.enforce(ruleset)
@@ -36,6 +37,10 @@ class Cocoon:
         for descriptor in self._of_libraries:
             os.dup2(self._useless, descriptor, inheritable=False)
         processes.close_all_but(CHANNEL, *self._of_libraries)
+        if environment:
+            os.environ.update(environment)
+            if tempfile := sys.modules.get("tempfile"):
+                tempfile.tempdir = None  # type: ignore[attr-defined]
 
 
 def _is_open(descriptor: int) -> bool:

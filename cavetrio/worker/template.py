@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
     Serve = Callable[[dict[str, Any]], object]
 
+_FIRST_TO_JOIN = 4  # among a worker's handles: see `Cocoon.confine`
+
 
 def main() -> NoReturn:
     os.set_inheritable(CHANNEL, False)
@@ -42,7 +44,7 @@ def main() -> NoReturn:
     cocoon = Cocoon(program["worker_filter"])
     gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
     packets.send_bytes(control, failure or b"{}")
-    _fork_on_request(control, cocoon, serve)
+    _fork_on_request(control, cocoon, serve, has_namespaces=program["level"] == "namespaces")
 
 
 def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
@@ -60,8 +62,8 @@ def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
     return (lambda options: serve(libraries, options)), libraries.load
 
 
-def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve) -> NoReturn:
-    own_pid_namespace = namespaces.open_own("pid")
+def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve, *, has_namespaces: bool) -> NoReturn:
+    own_pid_namespace = namespaces.open_own("pid") if has_namespaces else None
     events = select.poll()
     events.register(control, select.POLLIN)
     workers: dict[int, tuple[int, socket]] = {}  # by pidfd: pid, and the socket that its end is reported on
@@ -73,14 +75,15 @@ def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve) -> NoReturn:
                 _report_exit(*workers.pop(descriptor))
                 continue
             try:
-                (options,), (report_descriptor, pid_namespace, *handles) = packets.receive(control)
+                (options,), (report_descriptor, *handles) = packets.receive(control)
             except EOFError:
                 os._exit(0)
             report = socket(fileno=report_descriptor)
+            pid_namespace = [handles.pop(_FIRST_TO_JOIN)] if has_namespaces else []
             pid = _fork_into(pid_namespace, own_pid_namespace)
             if pid == 0:
                 _live_as_worker(cocoon, handles, serve, options)
-            packets.close_all([pid_namespace, *handles])
+            packets.close_all([*pid_namespace, *handles])
             if pid is None:
                 report.close()
                 continue
@@ -90,21 +93,22 @@ def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve) -> NoReturn:
             _tell(report, b"+", [handle])
 
 
-def _fork_into(pid_namespace: int, own_pid_namespace: int) -> int | None:
+def _fork_into(pid_namespace: list[int], own_pid_namespace: int | None) -> int | None:
     """None if the cell has gone, or the machine has no room for a process."""
     try:
-        namespaces.join(pid_namespace)
+        for namespace in pid_namespace:
+            namespaces.join(namespace)
         pid: int | None = os.fork()
     except OSError:
         pid = None
-    if pid != 0:
+    if pid != 0 and own_pid_namespace:
         namespaces.join(own_pid_namespace)
     return pid
 
 
 def _live_as_worker(cocoon: Cocoon, handles: list[int], serve: Serve, options: dict[str, Any]) -> NoReturn:
     try:
-        cocoon.confine(handles, options["workspace"])
+        cocoon.confine(handles, options["workspace"], options["environment"])
         serve(options)
     except EOFError:
         pass  # the supervisor has no use for this worker

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 
-from ..linux import mounts
-from ..wire import layout
+from ...linux import mounts
+from ...wire import layout
+from ..level import fingerprint
 from .root import PLAIN, Underlay
 
 FOLDERS = (layout.WORKSPACE, layout.HOME, layout.TEMPORARY, *layout.SHARED_FOLDERS.values())
-_BYTES_FOR_EACH_FILE = 2048  # an inode costs the kernel about this much, and no space
 _FEWEST_FILES = 1024
 
 
 class Scratch:
     def __init__(self, size: int, shown_at: dict[str, str], borrowed: int | None = None) -> None:
         """`borrowed` is what another cell's `lend` returned."""
-        files = max(size // _BYTES_FOR_EACH_FILE, _FEWEST_FILES)
+        files = max(size // layout.BYTES_FOR_EACH_FILE, _FEWEST_FILES)
         self._options = f"size={max(size, 1)},nr_inodes={files},mode=755"  # size=0 would mean no cap
         self._shown_at = shown_at
         self._underlays = [Underlay(place) for place in shown_at]
@@ -58,9 +58,6 @@ class Scratch:
         self._when_new = self._fingerprint()
 
     def _fingerprint(self) -> list[object]:
-        marks: list[object] = [os.statvfs(layout.SCRATCH)]
-        for folder in (layout.SCRATCH, *FOLDERS):
-            status = os.stat(folder)
-            times = (status.st_ctime_ns, status.st_mtime_ns, status.st_atime_ns)
-            marks.append((status, times, os.listxattr(folder)))
-        return marks
+        # The clock may not have moved since they were made, so the attributes are looked at too.
+        attributes = [(os.listxattr(folder), os.stat(folder).st_atime_ns) for folder in FOLDERS]
+        return [os.statvfs(layout.SCRATCH), fingerprint((layout.SCRATCH, *FOLDERS)), attributes]

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import stat
 
-from ..linux import mounts, namespaces
-from ..linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
-from ..linux.paths import locate_exactly
-from ..wire import layout
+from ...linux import mounts, namespaces
+from ...linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
+from ...linux.paths import locate_exactly
+from ...wire import layout
+from ..level import binds_of
+from ..rights import SHOWN_IN_PROC
+from ..skeleton import write_skeleton
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..wire.blueprint import BindMode, Blueprint, View
+    from ...wire.blueprint import BindMode, Blueprint, View
 
 # Folders of the keeper's own root.
 _HOST = "/host"
@@ -27,22 +30,6 @@ _FLAGS = {
     "write": PLAIN,
     "device": NO_SETUID | NO_EXEC | READ_ONLY,  # still takes writes, but not a new mode or owner
 }
-# The rest of /proc describes the host, and much of it opens to root with no capability.
-_SHOWN_IN_PROC = frozenset(
-    (
-        "cgroups",
-        "cpuinfo",
-        "filesystems",
-        "loadavg",
-        "meminfo",
-        "stat",
-        "swaps",
-        "sys",
-        "uptime",
-        "version",
-        "vmstat",
-    )
-)
 
 
 def build_skeleton(blueprint: Blueprint) -> None:
@@ -53,15 +40,7 @@ def build_skeleton(blueprint: Blueprint) -> None:
         os.mkdir("/dev" + folder)
     mounts.pivot("/dev", "." + _HOST)
     mounts.mount_new("proc", "/proc", PLAIN | NO_EXEC)
-    for folder in blueprint["folders"]:
-        os.makedirs(_SKELETON + folder, exist_ok=True)
-    for path, content in blueprint["files"].items():
-        file = os.open(_SKELETON + path, os.O_WRONLY | os.O_CREAT, 0o555)
-        with open(file, "wb") as writer:
-            writer.write(content)
-    # Last, so that nothing above is written through one.
-    for path, target in blueprint["links"].items():
-        os.symlink(target, _SKELETON + path)
+    write_skeleton(blueprint, _SKELETON)
 
 
 def enter_view(blueprint: Blueprint, view: View) -> None:
@@ -71,9 +50,7 @@ def enter_view(blueprint: Blueprint, view: View) -> None:
     mounts.mount_new("tmpfs", _PLACEHOLDERS, PLAIN)
     builder = _ViewBuilder()
     workspace = view["workspace"]
-    binds = dict(blueprint["binds"])
-    binds.update([workspace] if workspace else [])
-    for path, mode in sorted(binds.items()):
+    for path, mode in binds_of(blueprint, view).items():
         if workspace and path == workspace[0]:
             builder.make_room(path)
         builder.show(path, mode, view["pinned"])
@@ -97,11 +74,14 @@ class Underlay:
         for name in self._names:
             target = f"{self._path}/{name}"
             mode = os.lstat(name, dir_fd=self.descriptor).st_mode
+            is_new = not os.path.lexists(target)  # a borrowed scratch space has its lender's mount points
             if stat.S_ISLNK(mode):
-                os.symlink(os.readlink(name, dir_fd=self.descriptor), target)
+                if is_new:
+                    os.symlink(os.readlink(name, dir_fd=self.descriptor), target)
                 continue
-            (os.mkdir if stat.S_ISDIR(mode) else os.mknod)(target)
-            mounts.bind(locate_exactly(self.descriptor, name), _locate(target))
+            if is_new:
+                (os.mkdir if stat.S_ISDIR(mode) else os.mknod)(target)
+            mounts.bind(locate_exactly(self.descriptor, name), os.open(target, os.O_PATH | os.O_NOFOLLOW))
 
 
 def _locate(path: str) -> int:
@@ -173,7 +153,7 @@ class _ViewBuilder:
         mounts.mount_new("devpts", _VIEW + "/dev/pts", NO_SETUID | NO_EXEC, "newinstance,ptmxmode=666,max=64")
         mounts.mount_new("proc", _VIEW + "/proc", PLAIN | NO_EXEC | READ_ONLY)
         for entry in list(os.scandir(_VIEW + "/proc")):
-            if not (entry.name in _SHOWN_IN_PROC or entry.name.isdigit() or entry.is_symlink()):
+            if not (entry.name in SHOWN_IN_PROC or entry.name.isdigit() or entry.is_symlink()):
                 self._blank_out("/proc/" + entry.name)
 
     def _blank_out(self, path: str) -> None:
@@ -194,7 +174,7 @@ class _ViewBuilder:
 
 def private_folders(blueprint: Blueprint, view: View) -> dict[str, str]:
     """Those of /tmp and its like that the policy has not replaced with the host's."""
-    shown = [path + "/" for path, _ in (*blueprint["binds"], *filter(None, [view["workspace"]]))]
+    shown = [path + "/" for path in binds_of(blueprint, view)]
     return {
         place: source
         for place, source in layout.SHARED_FOLDERS.items()

@@ -1,0 +1,88 @@
+"""What an isolation level provides to the parts of the keeper that both levels share."""
+
+from __future__ import annotations
+
+import os
+
+from ..wire import packets
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import Callable, Iterable
+    from resource import struct_rusage
+    from typing import NoReturn, Protocol
+
+    from ..linux.seccomp import Notification
+    from ..wire.blueprint import BindMode, Blueprint, View
+    from .ward import Ward
+
+    class Site(Protocol):
+        """One cell's processes and scratch space."""
+
+        workspace: str  # the temporary one
+        environment: dict[str, str]  # where it differs from the template's
+        host_folders: list[str]  # what a call can fill on the host's disks
+
+        def handles(self) -> list[int]:
+            """A pidfd whose exit means that the cell's processes are gone, the name server, what workers join."""
+
+        def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
+            """A worker's Landlock layer, which holds while these folders keep these modification times."""
+
+        def processes(self) -> list[int]: ...
+        def kill(self, *, but: int | None) -> None: ...
+        def reap(self) -> list[tuple[int, int, struct_rusage]]: ...
+        def disk_usage(self, *, exactly: bool) -> tuple[int, bool]: ...
+        def lend(self) -> int: ...
+        def renew(self) -> bool:
+            """Leave no trace of the last call. True if the ruleset and workspace must be sent again."""
+
+    class Level(Protocol):
+        """Made in the keeper, before the template starts."""
+
+        watched: dict[int, Callable[[], None]]  # descriptors for the keeper's loop, and what to do for each
+
+        def prepare_template(self) -> tuple[int, dict[str, str]]:
+            """In the process that is to be the template. Returns its Landlock layer and its variables."""
+
+        def adopt_template(self, pid: int) -> None: ...
+        def start_cell(
+            self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None
+        ) -> int | None:
+            """Returns a descriptor that has been added to `watched`, if there is one."""
+
+        def ward_of(self, call: Notification) -> Ward: ...
+
+
+def binds_of(blueprint: Blueprint, view: View) -> dict[str, BindMode]:
+    """The host's paths that a cell reaches, parents first."""
+    return dict(sorted(dict([*blueprint["binds"], *filter(None, [view["workspace"]])]).items()))
+
+
+def fingerprint(folders: Iterable[str]) -> list[object]:
+    """Changes with anything that is done to these folders, or to the names in them."""
+    marks: list[object] = []
+    for folder in folders:
+        status = os.stat(folder)
+        marks.append((status[:7], status.st_ctime_ns, status.st_mtime_ns))
+    return marks
+
+
+def run_and_exit(link: socket.socket, job: Callable[[], object]) -> NoReturn:
+    try:
+        job()
+    except (EOFError, ConnectionError):
+        pass  # the supervisor has hung up
+    except Exception as error:
+        report_failure(link, error)
+    finally:
+        os._exit(0)
+
+
+def report_failure(link: socket.socket, error: Exception) -> None:
+    packets.send(link, ("failed", f"{type(error).__name__}: {error}"))
+
+
+def fork(link: socket.socket, job: Callable[[], object]) -> int:
+    return os.fork() or run_and_exit(link, job)

@@ -1,0 +1,84 @@
+"""What the keeper holds for one cell in order to answer its system calls."""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import socket
+
+from ..wire import packets
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..linux.seccomp import Notification
+
+_MOST_THREADS = 256
+
+
+class Refused(Exception):
+    """The policy does not allow a connection to `target`."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+
+class Ward:
+    """Each level has its own kind. The template's has neither link nor gate."""
+
+    def __init__(self, link: socket.socket | None, gate: socket.socket | None) -> None:
+        self.link = link
+        self.gate = gate  # takes the connections that the supervisor is to serve
+        self.may_start_command = False
+        self._waiting: set[Notification] = set()
+
+    def is_alone(self, call: Notification) -> bool:
+        """Whether the caller is the cell's only process."""
+        raise NotImplementedError
+
+    def connect(self, call: Notification) -> None:
+        """May block. Raises the OSError that the caller should get, or `Refused`."""
+        raise NotImplementedError
+
+    def broker(self, call: Notification, name: str) -> None:
+        """Answer a call that only this level refers to the keeper, or raise the OSError that it should get."""
+        raise NotImplementedError
+
+    def start_connecting(self, call: Notification) -> None:
+        def work() -> None:
+            self.connect(call)
+            call.answer()
+
+        self.in_a_thread(call, work)
+
+    def in_a_thread(self, call: Notification, work: Callable[[], object]) -> None:
+        """For work that may block, and that answers the call unless it raises."""
+
+        def run() -> None:
+            try:
+                work()
+            except Refused as refusal:
+                self.report(call, "connect", refusal.target)
+                call.fail(OSError(errno.EACCES, "refused"))
+            except Exception as error:
+                call.fail(error)
+            finally:
+                self._waiting.discard(call)
+
+        if len(self._waiting) >= _MOST_THREADS:
+            raise OSError(errno.EAGAIN, "too many calls are waiting")
+        self._waiting.add(call)
+        try:
+            _thread.start_new_thread(run, ())
+        except RuntimeError:
+            self._waiting.discard(call)
+            raise OSError(errno.EAGAIN, "the machine has no room for a thread") from None
+
+    def report(self, call: Notification, kind: str, target: str) -> None:
+        try:
+            call.check_waiting()
+            if self.link:
+                packets.send(self.link, ("denied", kind, target), flags=socket.MSG_DONTWAIT)
+        except OSError:
+            return  # the call is over, or the supervisor has more reports than it has read

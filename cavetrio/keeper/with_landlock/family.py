@@ -1,0 +1,126 @@
+"""Tells one call's processes from all others, and kills them.
+
+Each carries a mark that it cannot shed: its hard limit on file locks, which the kernel passes to children
+and otherwise ignores, and which the seccomp filter will not let it change.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import resource
+import signal
+
+from ...linux import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_RLIMIT_LOCKS = 10
+# The list of a process's children can skip one while another is being reaped.
+_orphans_lock = _thread.allocate_lock()
+
+
+def first_mark() -> int:
+    """Later marks count down from this, since a limit can only be lowered. Other keepers' are far away."""
+    ceiling = resource.getrlimit(_RLIMIT_LOCKS)[1]
+    ceiling = 1 << 62 if ceiling == resource.RLIM_INFINITY else ceiling
+    return ceiling - 1 - int.from_bytes(os.urandom(8)) % (ceiling // 2)
+
+
+def mark_of(pid: int) -> int:
+    """0 for a process that has gone, or is another user's."""
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[1] if pid > 0 else 0
+    except OSError:
+        return 0
+
+
+def _children_of_thread(pid: int, thread: int | str) -> list[int]:
+    with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as listing:
+        return [int(child) for child in listing.readall().split()]
+
+
+def _children(pid: int) -> Iterator[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return
+    for thread in threads:
+        try:
+            yield from _children_of_thread(pid, thread)
+        except OSError:
+            continue  # it has just ended
+
+
+def _own_children() -> list[int]:
+    return _children_of_thread(os.getpid(), os.getpid())
+
+
+def _signal_group_of(pid: int, number: int) -> None:
+    """A group is signalled at once, so that no fork slips past. Each worker has a session of its own."""
+    try:
+        group = os.getpgid(pid)
+    except ProcessLookupError:
+        return
+    if group > 1 and group != os.getpgrp():
+        processes.send_signal(-group, number)
+
+
+def kill_descendants() -> None:
+    """In a subreaper, whose orphans come to it. The calls that make new groups are no longer answered."""
+    with _orphans_lock:
+        while children := _own_children():
+            for pid in children:
+                _signal_group_of(pid, signal.SIGKILL)
+                processes.send_signal(pid, signal.SIGKILL)
+            for pid in children:
+                os.waitpid(pid, 0)
+
+
+class Family:
+    def __init__(self, mark: int) -> None:
+        self.mark = mark
+        self.is_dying = False  # the keeper then refuses it new process groups
+        self._worker = 0
+
+    def __contains__(self, pid: int) -> bool:
+        return mark_of(pid) == self.mark
+
+    def admit(self, worker: int) -> None:
+        resource.prlimit(worker, _RLIMIT_LOCKS, (self.mark, self.mark))
+        self._worker = worker
+
+    def processes(self) -> list[int]:
+        # The worker's line first: whatever drops out of it meanwhile is among the orphans by then.
+        found = self._with_descendants([self._worker])
+        with _orphans_lock:
+            orphans = _own_children()
+        return list(dict.fromkeys(found + self._with_descendants(orphans)))
+
+    def _with_descendants(self, roots: list[int]) -> list[int]:
+        found = [pid for pid in roots if pid in self]
+        for pid in found:
+            found += _children(pid)
+        return found
+
+    def reap(self) -> list[tuple[int, int, resource.struct_rusage]]:
+        with _orphans_lock:
+            ended = [os.wait4(pid, os.WNOHANG) for pid in _own_children() if pid in self]
+        return [each for each in ended if each[0]]
+
+    def kill(self, *, but: int | None) -> None:
+        """Returns when they have gone."""
+        self.is_dying = True
+        gone = {but}
+        while left := [pid for pid in self.processes() if pid not in gone]:
+            for pid in filter(self.__contains__, left):
+                _signal_group_of(pid, signal.SIGKILL if but is None else signal.SIGSTOP)
+                processes.send_signal(pid, signal.SIGKILL)
+            for pid in filter(self.__contains__, left):
+                processes.wait_for_exit(pid)
+            gone.update(left)
+        if but:
+            processes.send_signal(but, signal.SIGCONT)
+        self.is_dying = False

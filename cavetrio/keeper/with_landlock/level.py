@@ -1,0 +1,135 @@
+"""The keeper as a subreaper. A second one above it sweeps up if it is killed, and it if that one is."""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import itertools
+import os
+import resource
+import socket
+
+from ...linux import capabilities, prctl, processes
+from ..cell import Cell
+from ..level import fork, report_failure
+from ..skeleton import write_skeleton
+from . import family
+from .scratch import make_base, remove_tree
+from .site import LandlockSite
+from .ward import LandlockWard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ...linux.seccomp import Notification
+    from ...wire.blueprint import Blueprint, View
+    from ..level import Level
+    from ..ward import Ward
+
+
+def run(
+    blueprint: Blueprint, view: View, lifeline: socket.socket, control: int, serve: Callable[[Level], None]
+) -> None:
+    # What the keeper does for a worker, it must do with no more rights than the worker has.
+    capabilities.give_up()
+    base = make_base(blueprint)
+    warden = os.pidfd_open(os.getpid())
+
+    def keep() -> None:
+        with _Sweeper(base):
+            serve(_Landlock(blueprint, view, base, warden))
+
+    with _Sweeper(base):
+        keeper = fork(lifeline, keep)
+        os.close(control)
+        os.waitpid(keeper, 0)
+
+
+class _Sweeper:
+    def __init__(self, base: str) -> None:
+        self._base = base
+
+    def __enter__(self) -> None:
+        prctl.adopt_orphans()
+
+    def __exit__(self, *_: object) -> None:
+        family.kill_descendants()
+        remove_tree(self._base)
+
+
+class _Landlock:
+    def __init__(self, blueprint: Blueprint, view: View, base: str, warden: int) -> None:
+        self.watched: dict[int, Callable[[], None]] = {warden: _leave}
+        self._blueprint = blueprint
+        self._base = base
+        self._warden = warden
+        self._umask = os.umask(0)  # each caller's own is applied instead
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
+        write_skeleton(blueprint, base + "/skeleton")
+        self._marks = itertools.count(family.first_mark(), -1)
+        self._wards: dict[int, LandlockWard] = {}  # by the mark that their processes carry
+        self._template = 0
+        self._templates_site = self._make_site(view, None, None, None)
+
+    def _make_site(
+        self, view: View, link: socket.socket | None, gate: socket.socket | None, borrowed: int | None
+    ) -> LandlockSite:
+        site = LandlockSite(self._blueprint, view, self._base, next(self._marks), self._warden, borrowed)
+        self._wards[site.family.mark] = LandlockWard(self._blueprint, site, link, gate, self._admit)
+        return site
+
+    def prepare_template(self) -> tuple[int, dict[str, str]]:
+        site = self._templates_site
+        prctl.die_with_parent()
+        os.setpgid(0, 0)
+        os.umask(self._umask)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+        site.family.admit(os.getpid())
+        os.chdir(site.workspace)
+        return site.territory.template_ruleset(), site.environment
+
+    def adopt_template(self, pid: int) -> None:
+        self._template = pid
+
+    def ward_of(self, call: Notification) -> Ward:
+        if (ward := self._wards.get(family.mark_of(call.thread))) is None:
+            raise OSError(errno.EPERM, "its cell has gone")
+        return ward
+
+    def _admit(self, call: Notification) -> None:
+        """A new worker joins its cell by calling `setns` on a descriptor of the cell's door."""
+        door = os.readlink(f"/proc/{call.thread}/fd/{call.arguments[0] & 0xFFFF_FFFF}")
+        ward = next((each for each in list(self._wards.values()) if each.site.door == door), None)
+        if not ward or not ward.link or processes.status_field(call.thread, b"PPid") != self._template:
+            raise OSError(errno.EPERM, "not a new worker")
+        call.check_waiting()
+        ward.site.family.admit(call.thread)
+
+    def start_cell(self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None) -> None:
+        _thread.start_new_thread(self._run_cell, (view, link, gate, borrowed))
+
+    def _run_cell(self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None) -> None:
+        site = None
+        try:
+            site = self._make_site(view, link, gate, borrowed)
+            Cell(site, self._blueprint, view, link).serve()
+        except ConnectionError:
+            pass  # the supervisor has hung up
+        except Exception as error:
+            if site and site.is_announced:
+                os._exit(
+                    1
+                )  # the supervisor takes the keeper's end as proof that the cell's processes are gone
+            report_failure(link, error)
+        finally:
+            if site:
+                site.close()
+                del self._wards[site.family.mark]
+            link.close()
+            gate.close()
+
+
+def _leave() -> None:
+    raise EOFError("the process above the keeper has been killed")

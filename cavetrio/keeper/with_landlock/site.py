@@ -1,0 +1,99 @@
+"""A cell's processes and folders, seen from its thread."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+
+from ...wire import layout
+from ..level import binds_of, fingerprint
+from .family import Family
+from .scratch import remove_tree, size_of
+from .territory import Territory
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ...wire.blueprint import Blueprint, View
+
+_FOLDERS = {"workspace": None, "home": "HOME", "tmp": "TMPDIR", "shm": None}
+_DEFAULTS = {"HOME": layout.HOME, "TMPDIR": layout.TEMPORARY}
+_SHARE_FOR_WALKING = 0.03  # of a core
+
+
+class LandlockSite:
+    def __init__(
+        self, blueprint: Blueprint, view: View, base: str, mark: int, warden: int, borrowed: int | None
+    ) -> None:
+        self.family = Family(mark)
+        self.processes, self.kill, self.reap = self.family.processes, self.family.kill, self.family.reap
+        self.is_announced = False
+        self.on_renewal: Callable[[], None] = lambda: None
+        self.skeleton = base + "/skeleton"
+        self.door = f"{base}/{mark % 1_000_000:x}"  # short, as a socket's path has room for 107 bytes
+        self.name_server = self.door + "/names"
+        self._warden = warden
+        self._disk = blueprint["limits"]["disk"]
+        self._is_borrowed = borrowed is not None
+        self.folder = self.door + "/s"
+        if borrowed is not None:
+            self.folder = os.readlink(f"/proc/self/fd/{borrowed}")
+            os.close(borrowed)
+        self._folders = [f"{self.folder}/{name}" for name in _FOLDERS]
+        self.workspace = self.folder + "/workspace"
+        self.environment = {
+            variable: f"{self.folder}/{name}"
+            for name, variable in _FOLDERS.items()
+            if variable and blueprint["environment"][variable] == _DEFAULTS[variable]
+        }
+        self.territory = Territory(blueprint, view, self._folders)
+        self.ruleset = self.territory.ruleset
+        self.host_folders = [
+            self.folder,
+            *(path for path, mode in binds_of(blueprint, view).items() if mode == "write"),
+        ]
+        os.mkdir(self.door, 0o700)
+        self._is_full, self._next_walk = False, 0.0
+        if not self._is_borrowed:
+            self._make_folders()
+
+    def _make_folders(self) -> None:
+        for folder in (self.folder, *self._folders):
+            os.mkdir(folder, 0o700)
+        self._when_new = fingerprint(self._folders)
+
+    def handles(self) -> list[int]:
+        name_server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        name_server.bind(self.name_server)
+        self.is_announced = True
+        return [os.dup(self._warden), name_server.detach(), os.open(self.door, os.O_PATH)]
+
+    def lend(self) -> int:
+        return os.open(self.folder, os.O_PATH)
+
+    def disk_usage(self, *, exactly: bool) -> tuple[int, bool]:
+        """The meter counts the bytes, among the host's. A walk adds what its figures can miss."""
+        if exactly or time.monotonic() >= self._next_walk:
+            began = time.thread_time()
+            self._is_full = sum(map(size_of, self._folders)) >= self._disk
+            self._next_walk = time.monotonic() + (time.thread_time() - began) / _SHARE_FOR_WALKING
+        return 0, self._is_full
+
+    def renew(self) -> bool:
+        self.on_renewal()
+        self._is_full = False
+        if self._is_borrowed:
+            return False
+        if fingerprint(self._folders) == self._when_new and not any(map(os.listdir, self._folders)):
+            return self.territory.helps_to_read  # its rules name each file beside a hidden one
+        remove_tree(self.folder)
+        self._make_folders()
+        return True
+
+    def close(self) -> None:
+        self.kill(but=None)
+        self.reap()
+        self.on_renewal()
+        remove_tree(self.door)

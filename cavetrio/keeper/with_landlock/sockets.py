@@ -1,0 +1,190 @@
+"""A call's sockets, on the host's network. The keeper makes each, and holds it until it has its role.
+
+A call's servers listen on a loopback address of its own, and that is where its connections to 127.0.0.1 go.
+"""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+import socket
+
+from .. import connector
+from ..ward import Refused
+from .places import exactly
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...linux.seccomp import Notification
+    from ...wire.blueprint import Blueprint
+    from ..ward import Ward
+    from .places import Places
+
+_TYPE = 0xF
+_MOST_HELD = 1024
+_NAME_SERVER = ("127.0.0.1", 53)
+_NAME_PATIENCE = 30.0
+_MOST_NAME_CLIENTS = 64
+
+
+class Sockets:
+    def __init__(self, blueprint: Blueprint, ward: Ward, places: Places) -> None:
+        self._blueprint = blueprint
+        self._ward = ward
+        self._places = places
+        self._held: dict[str, socket.socket] = {}  # by the name that /proc gives each
+        self._listening: set[str] = set()
+        self._name_clients: set[socket.socket] = set()
+        self.forget()
+
+    def forget(self) -> None:
+        self._held.clear()
+        self._listening.clear()
+        self._address = _unused_address()  # new for each call, so that closed connections hold no port
+
+    def make(self, call: Notification) -> None:
+        family, kind, protocol = (each & 0xFFFF_FFFF for each in call.arguments[:3])
+        if len(self._held) >= _MOST_HELD and not self._drop_closed():
+            raise OSError(errno.ENOBUFS, "too many sockets that are neither connected nor listening")
+        made = socket.socket(family, kind & (_TYPE | socket.SOCK_NONBLOCK), protocol)
+        self._held[os.readlink(f"/proc/self/fd/{made.fileno()}")] = made
+        call.give(made.fileno(), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
+
+    def _drop_closed(self) -> bool:
+        """Let go of the sockets that the call has closed. True if there were any."""
+        unused = set(self._held)
+        for pid in self._places.site.processes():
+            try:
+                numbers = os.listdir(f"/proc/{pid}/fd")
+            except OSError:
+                continue
+            unused -= {_link_or_nothing(f"/proc/{pid}/fd/{number}") for number in numbers}
+        for name in unused:
+            self._held.pop(name, None)
+        return bool(unused)
+
+    def _find(self, call: Notification, otherwise: int) -> tuple[str, socket.socket]:
+        name = _name_of(call)
+        if not name.startswith("socket:"):
+            raise OSError(errno.ENOTSOCK if name else errno.EBADF, "not a socket")
+        if (held := self._held.get(name)) is None:
+            raise OSError(otherwise, "it has its role")
+        return name, held
+
+    def bind(self, call: Notification) -> None:
+        _, held = self._find(call, errno.EINVAL)
+        address = connector.Address(call)
+        if held.family == socket.AF_UNIX and address.path:
+            # Landlock decides where its file may be. Whatever else this comes to bind, `listen` refuses.
+            return self._places.leave_to_landlock(call)
+        if held.family == socket.AF_UNIX or not address.is_local:
+            raise OSError(errno.EADDRNOTAVAIL, "not the call's own")
+        try:
+            held.bind((self._address, address.port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not self._drop_closed():
+                raise
+            held.bind((self._address, address.port))
+        call.answer()
+
+    def listen(self, call: Notification) -> None:
+        if _name_of(call) in self._listening:
+            return call.answer()
+        name, held = self._find(call, errno.EINVAL)
+        if held.family == socket.AF_INET and not held.getsockname()[1]:
+            held.bind((self._address, 0))
+        place = held.getsockname()
+        if not (
+            place[0] == self._address if held.family == socket.AF_INET else place and isinstance(place, str)
+        ):
+            raise OSError(errno.EINVAL, "not bound to a place of the call's own")
+        held.listen(min(call.arguments[1] & 0xFFFF_FFFF, socket.SOMAXCONN))
+        self._listening.add(name)
+        self._held.pop(name, None)
+        call.answer()
+
+    def connect(self, call: Notification) -> None:
+        address = connector.Address(call)
+        name, held = self._find(call, errno.EISCONN)
+        if held.family == socket.AF_UNIX:
+            self._connect_to_file(call, held, address)
+        elif address.family != socket.AF_INET:
+            raise OSError(errno.EAFNOSUPPORT, "not an IPv4 address")
+        elif (address.host, address.port) == _NAME_SERVER:
+            self._connect_to_name_server(held)
+        elif address.is_listed(self._blueprint):
+            connector.connect_to_supervisor(call, self._ward, held, address)
+        elif address.is_local:
+            self._connect_to_own_server(held, address.port)
+        else:
+            raise Refused(str(address))
+        self._held.pop(name, None)
+
+    def _connect_to_file(self, call: Notification, held: socket.socket, address: connector.Address) -> None:
+        if not address.path:
+            raise OSError(errno.ECONNREFUSED, "abstract names are the host's")
+        places = self._places
+        real = places.resolve(
+            os.path.join(os.readlink(f"/proc/{call.thread}/cwd"), address.path), follow=True
+        )
+        if not places.territory.is_granted(real):
+            raise OSError(errno.ENOENT, "outside the grants")
+        with exactly(real) as file:
+            if not real.startswith(places.site.folder + "/"):
+                raise Refused(real)
+            connector.connect_to_file(held.fileno(), file)
+
+    def _connect_to_own_server(self, held: socket.socket, port: int) -> None:
+        # A host's server that listens on every address would answer at the call's too. While we hold the
+        # port at a further address, there can be none.
+        with socket.socket() as guard:
+            try:
+                guard.bind((_unused_address(), port))
+            except OSError:
+                raise OSError(errno.ECONNREFUSED, "the host's port") from None
+            connector.connect_now(held.fileno(), self._address, port)
+
+    def _connect_to_name_server(self, held: socket.socket) -> None:
+        """A call has no UDP, so its resolver is set to ask over TCP."""
+        if len(self._name_clients) >= _MOST_NAME_CLIENTS or self._ward.gate is None:
+            raise OSError(errno.ECONNREFUSED, "no name server")
+        client = connector.pair_with(held)
+        self._name_clients.add(client)
+        _thread.start_new_thread(self._relay_queries, (client,))
+
+    def _relay_queries(self, client: socket.socket) -> None:
+        try:
+            with (
+                client,
+                client.makefile("rb") as queries,
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server,
+            ):
+                server.settimeout(_NAME_PATIENCE)
+                server.bind("")  # the kernel picks a name, for the answer
+                server.connect(self._places.site.name_server)
+                while query := queries.read(int.from_bytes(queries.read(2))):
+                    server.send(query)
+                    answer = server.recv(0xFFFF)
+                    client.sendall(len(answer).to_bytes(2) + answer)
+        except OSError:
+            pass  # the resolver reports that it got no answer
+        finally:
+            self._name_clients.discard(client)
+
+
+def _unused_address() -> str:
+    """One of eight million on the loopback, far from those that hosts use."""
+    second, third, fourth = os.urandom(3)
+    return f"127.{second % 128 + 64}.{third}.{fourth}"
+
+
+def _name_of(call: Notification) -> str:
+    return _link_or_nothing(f"/proc/{call.thread}/fd/{call.arguments[0] & 0xFFFF_FFFF}")
+
+
+def _link_or_nothing(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""

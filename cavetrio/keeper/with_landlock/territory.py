@@ -1,0 +1,121 @@
+"""What a cell may do to each of the host's paths, and how much of that Landlock can be left to hold.
+
+A Landlock rule covers all beneath its folder, so it cannot make an exception. A tree with exceptions gets
+fewer rights than it should have, and the keeper does the rest on the worker's behalf.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ...linux.landlock import READ, WRITE
+from ..level import binds_of
+from ..rights import RIGHTS, Rules, make_ruleset
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from ...wire.blueprint import Blueprint, View
+
+
+def lineage(path: str) -> Iterator[str]:
+    while path.strip("/"):
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def _above(paths: Iterable[str]) -> set[str]:
+    return {folder for path in paths for folder in lineage(path.rpartition("/")[0])}
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+class Territory:
+    def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str]) -> None:
+        self._blueprint = blueprint
+        binds = binds_of(blueprint, view)
+        self._roots = {path: mode for path, mode in binds.items() if mode != "staged"}
+        self._roots |= dict.fromkeys(own_folders, "write")
+        self._shielded = {path for path, mode in binds.items() if mode == "staged"}
+        hidden = [*view["hidden"], *self._shielded]
+        self._above_hidden = _above(hidden)
+        self._split = self._above_hidden & self._roots.keys()
+        self._modes: dict[str, str] = {**self._roots}
+        for path in view["read_only"]:  # a mount would cover the write grants beneath it too
+            self._modes |= {
+                each: "read"
+                for each in self._modes
+                if each.startswith(path + "/") and self._modes[each] == "write"
+            }
+        self._modes |= dict.fromkeys(view["read_only"], "read") | dict.fromkeys(view["writable"], "write")
+        self._modes |= dict.fromkeys(hidden, "hidden")
+        exceptions = [path for path, mode in self._modes.items() if mode != "write"]
+        # Moved, any of these would take an exception to where a rule or a later call has no such thing.
+        self._fixed = {*self._modes, *view["pinned"], *_above([*exceptions, *view["pinned"]])}
+        spoilt = {*exceptions, *_above([*exceptions, *view["pinned"]])}
+        self._guarded = {path for path, mode in self._roots.items() if mode == "write" and path in spoilt}
+        # By identity too, in case the host or another sandbox moves one while a call runs.
+        self._moved: dict[tuple[int, int] | None, str] = {}
+        for path in (*view["read_only"], *hidden):
+            status = os.lstat(path)  # one that has gone fails the cell, and the supervisor looks again
+            self._moved[status.st_dev, status.st_ino] = self._modes[path]
+        self._fixed_identities = {_identity(path) for path in self._fixed} - {None} if self._moved else set()
+        self.helps_to_read = bool(hidden)
+        self.helps_to_write = bool(self._guarded)
+
+    def mode(self, real: str) -> str | None:
+        """One of "read", "write", "device" and "hidden". None outside the grants."""
+        found = None
+        for path in lineage(real):
+            mode = self._modes.get(path) or (self._moved.get(_identity(path)) if self._moved else None)
+            if mode == "hidden":
+                return mode
+            found = found or mode
+        return found if self.is_granted(real) else None
+
+    def is_granted(self, real: str) -> bool:
+        return any(path in self._roots for path in lineage(real))
+
+    def shows_the_hosts(self, path: str) -> bool:
+        """False where the sandbox's own copy of a file is to be shown instead."""
+        return self.is_granted(path) and self._shielded.isdisjoint(lineage(path))
+
+    def is_fixed(self, real: str) -> bool:
+        return real in self._fixed or _identity(real) in self._fixed_identities
+
+    def is_left_to_landlock(self, real: str, *, writing: bool) -> bool:
+        return self._split.isdisjoint(lineage(real)) and not (
+            writing and self._guarded.intersection(lineage(real))
+        )
+
+    def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
+        rules: Rules = []
+        folder_times = []
+        pending = [
+            (path, READ if path in self._guarded else RIGHTS[mode]) for path, mode in self._roots.items()
+        ]
+        for path, rights in pending:
+            if self.mode(path) == "hidden":
+                continue
+            if path not in self._above_hidden:
+                rules.append((path, rights))
+                continue
+            # Reading the rest is left to Landlock where it can be, since the keeper cannot help with `exec`.
+            folder_times.append((path, os.stat(path).st_mtime_ns))
+            pending += [(entry.path, READ) for entry in os.scandir(path) if not entry.is_symlink()]
+        return make_ruleset(self._blueprint, rules, plain=[], for_template=False), folder_times
+
+    def template_ruleset(self) -> int:
+        """Workers inherit it, so it allows all that any of them may do. The keeper holds the template to less."""
+        rules = [(path, RIGHTS[mode]) for path, mode in self._blueprint["binds"] if mode != "staged"]
+        # The whole temporary folder, as a session's commands work in the scratch space of another keeper.
+        parents = filter(os.path.isdir, map(os.path.realpath, self._blueprint["temporary_folders"]))
+        rules += [(path, WRITE) for path in (*self._blueprint["workspaces"], *parents)]
+        return make_ruleset(self._blueprint, rules, plain=[], for_template=True)

@@ -1,0 +1,112 @@
+"""A cell's namespaces, seen from its pid 1."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+
+from ...linux import namespaces, network, processes
+from ...linux.landlock import DEVICE, READ, READ_FOLDER, WRITE
+from ...wire import layout
+from ..level import binds_of
+from ..rights import RIGHTS, make_ruleset
+from . import root, scratch
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from resource import struct_rusage
+
+    from ...wire.blueprint import Blueprint, View
+
+_RESERVED_PIDS = 300
+_PER_NAMESPACE_PID_MAX = (6, 14)
+
+
+class NamespaceSite:
+    workspace = layout.WORKSPACE
+
+    def __init__(self, blueprint: Blueprint, view: View, borrowed: int | None) -> None:
+        _check_own_namespace()
+        self._blueprint = blueprint
+        self._binds = binds_of(blueprint, view)
+        self.environment: dict[str, str] = {}
+        self.host_folders = [path for path, mode in self._binds.items() if mode == "write"]
+        namespaces.unshare(namespaces.NETWORK | namespaces.IPC)
+        _tune_namespaces(blueprint["limits"]["processes"] + blueprint["limits"]["threads"])
+        root.enter_view(blueprint, view)
+        self._scratch = scratch.Scratch(
+            blueprint["limits"]["disk"], root.private_folders(blueprint, view), borrowed
+        )
+        self.renew = self._scratch.renew
+        self.lend = self._scratch.lend
+
+    def handles(self) -> list[int]:
+        name_server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        name_server.bind(("127.0.0.1", 53))
+        # Pid 1 is the last of its namespace to go.
+        return [
+            os.pidfd_open(1),
+            name_server.detach(),
+            *map(namespaces.open_own, ("pid", "mnt", "net", "ipc")),
+        ]
+
+    def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
+        rules = [(path, RIGHTS[mode]) for path, mode in self._binds.items()]
+        rules += [(path, READ) for path in (*self._blueprint["readable"], "/proc")]
+        rules += [(path, WRITE) for path in scratch.FOLDERS]
+        # Test runners and bundlers list their folder's ancestors, which hold only what the view shows.
+        plain = [("/", READ_FOLDER), ("/dev/pts", DEVICE)]
+        return make_ruleset(self._blueprint, rules, plain=plain, for_template=False), []
+
+    def disk_usage(self, *, exactly: bool) -> tuple[int, bool]:
+        return self._scratch.usage()
+
+    def processes(self) -> list[int]:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+    def reap(self) -> list[tuple[int, int, struct_rusage]]:
+        ended = []
+        try:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                ended.append(child)
+        except ChildProcessError:
+            pass
+        return ended
+
+    def kill(self, *, but: int | None) -> None:
+        """Returns when they have gone. No fork succeeds while a signal is pending, so none slips through."""
+        _check_own_namespace()
+        if not processes.send_signal(-1, signal.SIGKILL if but is None else signal.SIGSTOP):
+            return
+        gone = {but}
+        while left := [pid for pid in self.processes() if pid not in gone]:
+            for pid in left if but else ():
+                processes.send_signal(pid, signal.SIGKILL)
+            for pid in left:
+                processes.wait_for_exit(pid)
+            gone.update(left)
+        if but:
+            processes.send_signal(but, signal.SIGCONT)
+
+
+def _check_own_namespace() -> None:
+    if os.getpid() != 1:
+        raise RuntimeError("only pid 1 of a cell's own namespace may signal every process")
+
+
+def _tune_namespaces(most_tasks: int) -> None:
+    """Each of these settings belongs to one of the cell's own namespaces."""
+    network.raise_loopback()
+    # Otherwise one call's closed connections would hold their ports against the next.
+    namespaces.write_setting("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
+    # Libraries (OpenSSL, tempfile) notice a fork by its pid, so no worker may get the template's, 2.
+    if os.fork() == 0:
+        os._exit(0)
+    os.wait()
+    # A hard stop for a fork bomb between two looks. On older kernels this setting is the whole machine's.
+    release = os.uname().release.replace("-", ".").replace("+", ".").split(".")
+    if (int(release[0]), int(release[1])) >= _PER_NAMESPACE_PID_MAX:
+        namespaces.write_setting(
+            "/proc/sys/kernel/pid_max", str(min(most_tasks + 2 * _RESERVED_PIDS, 1 << 22))
+        )

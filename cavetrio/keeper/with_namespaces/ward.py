@@ -1,0 +1,65 @@
+"""A cell's namespaces, seen from the keeper."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from ...linux import namespaces, network, processes
+from ...linux.paths import locate_within
+from ...linux.processes import Descriptor
+from ...wire import layout
+from .. import connector
+from ..ward import Refused, Ward
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...linux.seccomp import Notification
+    from ...wire.blueprint import Blueprint
+
+
+class NamespaceWard(Ward):
+    def __init__(self, blueprint: Blueprint, link: socket.socket | None, gate: socket.socket | None) -> None:
+        super().__init__(link, gate)
+        self._blueprint = blueprint
+
+    def is_alone(self, call: Notification) -> bool:
+        return sum(map(str.isdigit, os.listdir(f"/proc/{call.thread}/root/proc"))) == 2  # with pid 1
+
+    def connect(self, call: Notification) -> None:
+        address = connector.Address(call)
+        process = processes.status_field(call.thread, b"Tgid")
+        with Descriptor(processes.borrow_descriptor(process, call.arguments[0])) as borrowed:
+            client = socket.socket(fileno=os.dup(borrowed))
+        with client:
+            call.check_waiting()
+            is_tcp = address.host and client.type == socket.SOCK_STREAM
+            if address.path:
+                _connect_to_own_file(call, client, address.path)
+            elif is_tcp and address.is_listed(self._blueprint):
+                _join_network_of(call)
+                connector.connect_to_supervisor(call, self, client, address)
+            elif is_tcp and not address.is_local:
+                raise Refused(str(address))
+            else:
+                connector.connect(
+                    client.fileno(), address.raw
+                )  # within the cell's network, which leads nowhere
+
+
+def _join_network_of(call: Notification) -> None:
+    """For this thread alone, which ends with the call."""
+    with Descriptor(os.open(f"/proc/{call.thread}/ns/net", os.O_RDONLY)) as namespace:
+        namespaces.join(namespace)
+
+
+def _connect_to_own_file(call: Notification, client: socket.socket, path: str) -> None:
+    folder = f"/proc/{call.thread}"
+    path = os.path.join(os.readlink(folder + "/cwd"), path)
+    with Descriptor(folder + "/root") as root, Descriptor(locate_within(root, path)) as file:
+        status = os.fstat(file)
+        if status.st_dev != os.stat(folder + "/root" + layout.SCRATCH).st_dev:
+            _join_network_of(call)
+            if not network.has_listener(status):
+                raise Refused(path)
+        connector.connect_to_file(client.fileno(), file)
