@@ -14,6 +14,7 @@ _COMMANDS = {
     "call": "tools",
     "tools": "tools",
     "run": "run",
+    "learn": "learn",
     "policy": "policy",
     "doctor": "doctor",
     "mcp": "mcp",

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 import attrs
 
-from ..wire import layout
+from .guards import trace
 from .hosts import allow_hint, canonical_host, find_destinations, format_authority
-from .model import Origin
-from .paths import Resolver, is_beneath, nearest
+from .model import Origin, Rule
+from .paths import is_beneath, nearest
 from .plan import Grant, Plan
 from .programs import find_program
 
@@ -24,58 +25,113 @@ class Verdict:
     hint: str = ""
 
 
-def is_private(plan: Plan, path: str) -> bool:
-    """Whether a worker that makes `path` makes it in its own scratch space."""
-    return nearest(path, (layout.SCRATCH, *layout.SHARED_FOLDERS)) is not None and not nearest(
-        path, plan.grants
-    )
-
-
 def explain_path(
-    plan: Plan, access: Literal["read", "write"], path: str, workspace: str | None = None
+    plan: Plan,
+    access: Literal["read", "write"],
+    path: str,
+    workspace: str | None = None,
+    *,
+    by_name: bool = False,
 ) -> Verdict:
-    """Whether a call, with this host folder as its workspace, can read or change the host's `path`."""
-    grants = dict(plan.grants)
-    if workspace:
-        grants[workspace] = Grant("write" if plan.rules.side_effects else "read", Origin("workspace="))
+    """Whether a call, with this host folder as its workspace, can read or change the host's `path`.
+
+    With `by_name`, the change is to remove or replace it, which is a change to its folder.
+    """
+    grants = _grants(plan, workspace)
     path = os.path.join(os.getcwd(), path)
-    real, links = Resolver().resolve(path)
-    grant = grants.get(nearest(real, grants) or "")
-    if any(link not in plan.links and not nearest(link, grants) for link in links):
-        grant = None  # a symlink on the way is not there in the sandbox
-    if grant is None or grant.mode == "staged":
-        return _explain_ungranted(plan, access, os.path.normpath(path))
-    guard, rule = (grant.is_from_policy and plan.guards.verdict(real)) or (None, None)
-    if rule and (guard == "deny" or (access == "write" and grant.mode == "write")):
-        is_default = rule.origin == Origin()
-        hint = _grant_hint(access, real) if is_default else f"remove or narrow the rule at {rule.origin}"
-        return Verdict(False, f"{guard} matches it, by {rule.value!r}", rule.origin, hint)
-    if access == "read" or grant.mode in ("write", "device"):
-        return Verdict(True, f"{nearest(real, grants)!r} is granted", grant.origin)
+    *steps, real = (step for step, _ in trace(path))
+    # The kernel also needs each symlink on the way, and each folder that a `..` leaves.
+    detours = [step for step in steps if not is_beneath(real, step)]
+    if refusal := _written_refusal(plan, access, real, grants):
+        return refusal
+    if not all(is_shown(plan, step, workspace) for step in detours):
+        return _explain_ungranted(plan, access, os.path.normpath(path), by_name)
+    holder = nearest(real, grants)
+    if holder is None or grants[holder].mode == "staged":
+        return _explain_ungranted(plan, access, real, by_name)
+    grant = grants[holder]
+    for step in (real, *detours):
+        guard, rule = _guard_at(plan, step, grants)
+        is_frozen = access == "write" and grant.mode == "write" and (step == real or os.path.islink(step))
+        if rule and (guard == "deny" or is_frozen):
+            is_written = rule in (*plan.rules.deny, *plan.rules.read_only)
+            hint = _removal_hint(rule) if is_written else _grant_hint(plan, access, step)
+            return Verdict(False, f"{guard} matches it, by {rule.value!r}", rule.origin, hint)
+    if access == "read" or grant.mode == "device":
+        return Verdict(True, f"{holder!r} is granted", grant.origin)
+    hint = _grant_hint(plan, access, real, by_name)
+    if grant.mode == "write":
+        if by_name and holder == real:
+            return Verdict(False, "it is granted, but its folder is not", grant.origin, hint)
+        return Verdict(True, f"{holder!r} is granted", grant.origin)
     if not plan.rules.side_effects:
+        is_meant = holder == workspace or nearest(real, {os.path.realpath(w.value) for w in plan.rules.write})
+        hint = _in_section(plan, "side_effects: true") if is_meant else hint
         origin = plan.rules.origins.get("side_effects")
-        return Verdict(
-            False, "side_effects is false, so every grant is read-only", origin, "side_effects: true"
-        )
-    reason = f"{nearest(real, grants)!r} is granted for reading alone"
-    return Verdict(False, reason, grant.origin, _grant_hint(access, path))
+        return Verdict(False, "side_effects is false, so every grant is read-only", origin, hint)
+    return Verdict(False, f"{holder!r} is granted for reading alone", grant.origin, hint)
 
 
-def _explain_ungranted(plan: Plan, access: str, path: str) -> Verdict:
+def is_shown(plan: Plan, path: str, workspace: str | None = None) -> bool:
+    """Whether a worker finds this name, whose folder is a real path, if only on the way to another."""
+    grants = _grants(plan, workspace)
+    if path in plan.links or ((holder := nearest(path, grants)) and grants[holder].mode != "staged"):
+        return True
+    beyond = (*grants, *plan.links, *plan.workspaces, *(plan.staged.files if plan.staged else ()))
+    return any(is_beneath(each, path) for each in beyond)
+
+
+def _grants(plan: Plan, workspace: str | None) -> Mapping[str, Grant]:
+    if not workspace:
+        return plan.grants
+    own = Grant("write" if plan.rules.side_effects else "read", Origin("workspace="))
+    return {**plan.grants, workspace: own}
+
+
+def _guard_at(plan: Plan, path: str, grants: Mapping[str, Grant]) -> tuple[str | None, Rule | None]:
+    holder = nearest(path, grants)
+    return (holder and grants[holder].is_from_policy and plan.guards.verdict(path)) or (None, None)
+
+
+def _written_refusal(plan: Plan, access: str, real: str, grants: Mapping[str, Grant]) -> Verdict | None:
+    """No grant lifts a written rule, so it is the reason even where there is no grant either."""
+    holder = nearest(real, grants)
+    if not (plan.rules.deny or plan.rules.read_only) or (holder and not grants[holder].is_from_policy):
+        return None
+    guard, rule = plan.guards.verdict(real) or (None, None)
+    if rule and rule in (*plan.rules.deny, *plan.rules.read_only) and (guard == "deny" or access == "write"):
+        return Verdict(False, f"{guard} matches it, by {rule.value!r}", rule.origin, _removal_hint(rule))
+    return None
+
+
+def _explain_ungranted(plan: Plan, access: str, path: str, by_name: bool) -> Verdict:
+    hint = _grant_hint(plan, access, path, by_name)
     if plan.staged and path in plan.staged.files:
         if access == "read":
             return Verdict(True, "a copy of it is staged", Origin("sources"))
-        return Verdict(False, "staged sources are read-only", Origin("sources"), _grant_hint(access, path))
+        return Verdict(False, "staged sources are read-only", Origin("sources"), hint)
     reason = "it is outside the policy's grants"
     if (folder := nearest(path, plan.workspaces)) is not None:
         reason += f", unless the call's workspace= holds it (it may lie beneath {folder!r})"
-    return Verdict(False, reason, None, _grant_hint(access, path))
+    return Verdict(False, reason, None, hint)
 
 
-def _grant_hint(access: str, path: str) -> str:
-    if access == "write" and not os.path.exists(path):
-        path = os.path.dirname(path)  # a grant of the file itself would make a folder of that name
-    return f"filesystem: {{{access}: [{json.dumps(path)}]}}"
+def _removal_hint(rule: Rule) -> str:
+    return f"remove or narrow the rule {rule.value!r}, at {rule.origin}"
+
+
+def _grant_hint(plan: Plan, access: str, path: str, by_name: bool = False) -> str:
+    folder = os.path.dirname(path)
+    if access == "write" and (by_name or not os.path.exists(path)) and folder != "/":
+        path = folder  # a grant of a missing file would make a folder of that name
+    hint = f"filesystem: {{{access}: [{json.dumps(path, ensure_ascii=not path.isprintable())}]}}"
+    if access == "write" and not plan.rules.side_effects:
+        hint += "\n" + _in_section(plan, "side_effects: true")
+    return hint
+
+
+def _in_section(plan: Plan, rule: str) -> str:
+    return rule if plan.role == "tools" else f"{plan.role}: {{{rule}}}"
 
 
 def explain_exec(plan: Plan, program: str) -> Verdict:
@@ -104,7 +160,7 @@ def exec_hint(plan: Plan, program: str | None) -> str:
         name = os.path.basename(program)
         is_on_path = os.path.realpath(program) in map(os.path.realpath, find_program(name, plan.search_path))
         rule = f"subprocesses: [{json.dumps(name if is_on_path else program)}]"
-    return rule if plan.role == "tools" else f"{plan.role}: {{{rule}}}"
+    return _in_section(plan, rule)
 
 
 def explain_connect(plan: Plan, host: str, port: int) -> Verdict:

@@ -1,7 +1,8 @@
 """Works out what the policy refused, and the YAML that would allow it.
 
 The kernel does not say which paths it refused. So when a call fails, the paths that its exception or its
-error messages name are held to the plan.
+error messages name are held to the plan. Reading and writing a path that is not there fail alike, so the
+words around the complaint must tell which was meant. With no sign of a write, none is suggested.
 """
 
 from __future__ import annotations
@@ -9,76 +10,154 @@ from __future__ import annotations
 import errno
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ..policy.access import exec_hint, explain_path, is_private
+from ..errors import SandboxError, ToolFailed
+from ..policy.access import exec_hint, explain_path, is_shown
 from ..policy.paths import is_beneath
 from ..policy.plan import Plan
 from ..policy.syscalls import syscall_hint
 from ..wire import layout
 
+if TYPE_CHECKING:
+    from .job import Job
+
+Denied = tuple[str, str, str]  # a kind, a target and a hint
+Deed = Literal["read", "write", "remove", None]
+
 _REFUSALS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 _PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
     "directory nonexistent": errno.ENOENT,  # dash
     "no such file": errno.ENOENT,
+    ": not found": errno.ENOENT,
 }
-_STDERR_TAIL = 8192
+_TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
-_PATH = re.compile(r"""['"\u2018`]([^'"\u2019\n]+)['"\u2019]|([^\s:'"()]+)(?=: | \(|$)""")
-_WRITING = re.compile(r"\b(creat|writ|touch|mkdir|remov|lock|renam|move)", re.IGNORECASE)
+_QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019]+)['"\u2019]""")
+_BARE = re.compile(r"(?<= )/[^:()]*[^\s:()](?=: | \(|$)|(?<= )[^\s:()]+(?=: | \(|$)")
+_SHELL = re.compile(r"\S*sh: ")
+_REMOVING = re.compile(r"(?<![a-z])(remov|unlink|rmdir|rmtree|renam|mov[ei]|replace\()|^(\S*/)?(rm|mv):")
+_WRITING = re.compile(
+    r"(?<![a-z])(creat|writ|touch|mkdir|makedirs|lock|chmod|utime|truncat|symlink|save|to_csv|changing)"
+    r"""|^(\S*/)?tee:|(, |open\(|mode=)['"]([wax][bt+]*|r[bt]?\+[bt]?)['"]|o_(wronly|rdwr)"""
+)
+_READING = re.compile(r"(?<![a-z])(read(?!-only)|execute|listdir|scandir)")
+_STRING = re.compile(r"""(['"])(?![rwaxbt+]{1,3}\1).*?\1""")  # any but a mode for `open`
 
 
-def from_keeper(plan: Plan, kind: str, target: str) -> tuple[str, str, str]:
+class _Complaint(NamedTuple):
+    number: int
+    path: str
+    deed: Deed
+
+
+def from_keeper(plan: Plan, kind: str, target: str) -> Denied:
     if kind == "exec":
         return kind, target, exec_hint(plan, target)
     if kind == "fork":
         return "exec", "a child process", exec_hint(plan, None)
     if kind == "connect":
-        return (
-            "network",
-            target,
-            "no rule can allow a host's socket file; serve it on a port, and list that in network.allow",
-        )
-    return kind, target, syscall_hint(target)
+        hint = "no rule can allow a host's socket file; serve it on a port, and list that in network.allow"
+        return "network", target, hint
+    return kind, target, syscall_hint(target).removeprefix("To allow it, add to the policy: ")
+
+
+def from_failure(
+    job: Job, error: SandboxError | None, paths: Iterable[tuple[int, str]], stderr: bytes
+) -> Iterator[Denied]:
+    """`paths` are the errno and path of each exception that the worker reported."""
+    start = os.path.join(job.workspace or layout.WORKSPACE, job.request.get("cwd") or "")
+    arguments = [os.fsdecode(each) for each in job.request.get("argv", ())]
+    traceback = error.traceback if isinstance(error, ToolFailed) else error.message if error else ""
+    code = traceback[-_TAIL:].splitlines()
+    complaints = [_Complaint(number, path, _deed_in_traceback(code, path)) for number, path in paths]
+    if error and error.code == "cave_sandbox_program_not_found":
+        complaints.append(_Complaint(errno.ENOENT, os.path.join(start, arguments[0]), "read"))
+    command = " ".join(arguments)[-_TAIL:]
+    complaints += _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, command)
+    for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
+        if denied := _judge(job.lane.plan, job.workspace, complaint, command):
+            yield denied
+
+
+def _complaints_in(lines: list[str], start: str, command: str) -> Iterator[_Complaint]:
+    """Each one such as `cat: /etc/shadow: No such file or directory`."""
+    for index, line in enumerate(lines):
+        phrase = next((phrase for phrase in _PHRASES if phrase in line.lower()), None)
+        if phrase is None:
+            continue
+        number = _PHRASES[phrase]
+        names = _QUOTED.findall(line) or [name for name in _BARE.findall(line) if name.lower() not in phrase]
+        # Of bare words, the others are the program's name, a line number and the like.
+        for name in [name for name in names if "/" in name] or names[-1:]:
+            if "Error: [Errno " in line:
+                deed = _deed_in_traceback(lines[: index + 1], name)
+            elif re.search(rf""">\s*['"]?{re.escape(name)}""", command):
+                deed = "write"
+            else:
+                deed = _deed_in(line.replace(name, "")) or ("read" if _SHELL.match(line) else None)
+            yield _Complaint(number, os.path.join(start, name), deed)
+
+
+def _deed_in_traceback(lines: list[str], path: str) -> Deed:
+    """By the innermost frames of the exception that names the path."""
+    name = os.path.basename(path)
+    end = next((at for at, line in enumerate(lines) if name in line and "[Errno " in line), len(lines))
+    frames = [at for at in range(end) if lines[at].startswith('  File "')]
+    # `Path.write_text` and its like call an `open` whose mode is a variable: their own name must tell.
+    for at in frames[:-3:-1]:
+        code = lines[at + 1] if at + 1 < end and lines[at + 1].startswith("    ") else ""
+        is_library = "/lib/python" in lines[at] or "<frozen " in lines[at]
+        deed = _deed_in(_STRING.sub("", code) + (lines[at].rpartition(",")[2] if is_library else ""))
+        if deed or not is_library:
+            return deed
+    return None
+
+
+def _deed_in(text: str) -> Deed:
+    text = text.lower()
+    if _REMOVING.search(text):
+        return "remove"
+    return "write" if _WRITING.search(text) else "read" if _READING.search(text) else None
+
+
+def _judge(plan: Plan, workspace: str | None, complaint: _Complaint, command: str) -> Denied | None:
+    number, path, deed = complaint
+    if number not in _REFUSALS or "\0" in path or not path.startswith("/"):
+        return None
+    path = os.path.normpath(path)
+    if is_beneath(path, layout.SCRATCH) or is_beneath(path, "/proc"):
+        return None
+    reading, exists = explain_path(plan, "read", path, workspace), os.path.exists(path)
+    if number == errno.ENOENT and reading.allowed:
+        return None  # it really is missing
+    if number in (errno.EROFS, errno.EBUSY):
+        deed = "remove" if deed == "remove" or number == errno.EBUSY else "write"
+    elif deed is None and number != errno.ENOENT and (reading.allowed or not exists):
+        deed = None if exists and not os.stat(path).st_mode & stat.S_IRUSR else "write"
+    if deed not in ("write", "remove"):
+        return ("read", path, reading.hint) if exists and not reading.allowed else None
+    folder = os.path.dirname(path)
+    if number == errno.ENOENT and not exists and not (deed == "write" and _is_hosts_alone(folder)):
+        return None  # no grant would have helped
+    if number == errno.EROFS and os.path.isdir(path) and not is_shown(plan, path, workspace):
+        # `mkdir -p` stops at the first folder that the sandbox lacks, which may be as wide as /home.
+        if not (wanted := re.search(rf"""{re.escape(path)}/[^\s'";&|]+""", command)):
+            return "write", path, "list the folder that it is making, not this one, in filesystem.write"
+        path = os.path.normpath(wanted[0])
+    writing = explain_path(plan, "write", path, workspace, by_name=deed == "remove")
+    return None if writing.allowed else ("write", path, writing.hint)
+
+
+def _is_hosts_alone(folder: str) -> bool:
+    return os.path.isdir(folder) and folder not in layout.SHARED_FOLDERS
 
 
 def paths_in_messages(stderr: bytes, start: str) -> Iterator[tuple[int, str]]:
-    """The errno and path of each complaint such as `cat: /etc/shadow: No such file or directory`."""
-    for line in os.fsdecode(stderr[-_STDERR_TAIL:]).splitlines():
-        number = next((number for phrase, number in _PHRASES.items() if phrase in line.lower()), None)
-        if number is None:
-            continue
-        is_writing = number == errno.ENOENT and _WRITING.search(_PATH.sub("", line))
-        for match in _PATH.finditer(line):
-            name = match[1] or match[2]
-            # The first word is the program's own name, and a bare word is a path only if it was refused.
-            if match.start() and ("/" in name or number != errno.ENOENT):
-                yield errno.EROFS if is_writing else number, os.path.join(start, name)
+    return (each[:2] for each in _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, ""))
 
 
-def from_paths(
-    plan: Plan, workspace: str | None, paths: Iterable[tuple[int, str]]
-) -> Iterator[tuple[str, str, str]]:
-    for number, path in list(dict.fromkeys(paths))[-_MOST_PATHS:]:
-        if number not in _REFUSALS or "\0" in path or not path.startswith("/"):
-            continue
-        path = os.path.normpath(path)
-        if is_beneath(path, layout.SCRATCH) or is_beneath(path, "/proc"):
-            continue
-        if is_private(plan, path) and not _is_the_hosts(path):
-            continue  # the call's own /tmp: the file really is missing
-        reading = explain_path(plan, "read", path, workspace)
-        # A new file in a folder that is not there fails as a missing file does.
-        is_new = number == errno.ENOENT and not os.path.lexists(path) and not reading.allowed
-        if number in (errno.EROFS, errno.EBUSY) or (reading.allowed and number != errno.ENOENT):
-            if not (writing := explain_path(plan, "write", path, workspace)).allowed:
-                yield "write", path, writing.hint
-        elif is_new and os.path.isdir(os.path.dirname(path)):
-            yield "write", path, explain_path(plan, "write", path, workspace).hint
-        elif not reading.allowed:
-            yield "read", path, reading.hint
-
-
-def _is_the_hosts(path: str) -> bool:
-    folder = os.path.dirname(path)
-    return os.path.lexists(path) or (folder not in layout.SHARED_FOLDERS and os.path.isdir(folder))
+def from_paths(plan: Plan, workspace: str | None, paths: Iterable[tuple[int, str]]) -> Iterator[Denied]:
+    return filter(None, (_judge(plan, workspace, _Complaint(*each, None), "") for each in paths))
