@@ -11,10 +11,11 @@ import click
 import trio
 
 from ..errors import SandboxError
-from ..supervisor.result import Result
+from ..supervisor.requests import Arguments
+from ..supervisor.result import Event, Result
 from ..supervisor.sandbox import open_sandbox
 from .options import call_options, json_option, opening, run_until_signalled, sandbox_options
-from .streams import Streams, write_all
+from .streams import Streams, fill_closed_streams, write_all
 from .terminal import note_what_is_missing, print_json, report, result_data
 
 # As timeout(1), env(1) and the shells have them.
@@ -49,23 +50,19 @@ def run(
     """
 
     async def work() -> Result:
+        arguments = Arguments(workspace=workspace, timeout=timeout, env=env)
         async with open_sandbox(**opening(options)) as box:
-            with Streams(may_use_terminal=not as_json) as streams:
-                variables = streams.variables | env
-                async with box._stream_attached(
-                    command,
-                    cwd,
-                    streams.attachment,
-                    {"workspace": workspace, "timeout": timeout, "env": variables},
+            with Streams(passes_output=not as_json) as streams:
+                # Not `stream_run`, whose stdin cannot be endless, or a terminal.
+                async with box._follow(
+                    lambda: streams.attach(box._supervisor.command_job(command, None, cwd, arguments))
                 ) as events:
                     async for event in events:
                         if event.kind in ("stdout", "stderr") and not as_json:
-                            descriptor = 1 if event.kind == "stdout" else 2
-                            await trio.to_thread.run_sync(
-                                write_all, descriptor, event.data, abandon_on_cancel=True
-                            )
+                            await _pass_on(event)
                     return await events.cancel()
 
+    fill_closed_streams()
     try:
         result = run_until_signalled(work)
     except BrokenPipeError:
@@ -78,3 +75,16 @@ def run(
     else:
         note_what_is_missing(result)
     sys.exit(128 + result.signal if result.signal else result.exit_code)
+
+
+async def _pass_on(event: Event) -> None:
+    descriptor = 1 if event.kind == "stdout" else 2
+    try:
+        await trio.to_thread.run_sync(write_all, descriptor, event.data, abandon_on_cancel=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        message = f"the command's {event.kind} cannot be written: {error.strerror}"
+        raise SandboxError(
+            "cave_sandbox_output_unwritable", message, "Make room, or send it elsewhere."
+        ) from None

@@ -15,16 +15,21 @@ import time
 import tty
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ..linux.processes import read_proc
-from ..supervisor.job import Attachment
+from ..supervisor.job import Job
+from ..supervisor.transcript import redactor_for
 from ..wire import packets
+
+if TYPE_CHECKING:
+    from ..egress import Redactor
 
 _CHUNK = 1 << 16
 _CTRL_C = b"\x03"
 _GRACE = 0.5  # seconds for a program to act on Ctrl-C
 _LOCAL_MODES = 3
+_LONGEST_HOLD = 0.1  # seconds that a terminal waits for the rest of what may be a secret
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -43,6 +48,28 @@ def _copy(source: int, target: int, on_data: Callable[[bytes], object] = len) ->
             write_all(target, data)
 
 
+def _copy_masked(source: int, target: int, redactor: Redactor) -> None:
+    stream = redactor.stream()
+    with suppress(OSError):
+        try:
+            while True:
+                if not select.select([source], [], [], _LONGEST_HOLD)[0]:
+                    write_all(target, stream.flush())  # or a typed letter might not show
+                elif data := os.read(source, _CHUNK):
+                    write_all(target, stream.feed(data))
+                else:
+                    break
+        finally:
+            write_all(target, stream.flush())
+
+
+def fill_closed_streams() -> None:
+    """Otherwise the next descriptor that we open would be copied to or from the command."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
 def _in_background(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
@@ -57,15 +84,22 @@ def _is_in_foreground() -> bool:
 
 
 class Streams:
-    def __init__(self, *, may_use_terminal: bool) -> None:
+    def __init__(self, *, passes_output: bool) -> None:
+        self._passes_output = passes_output
         self._undo = ExitStack()
-        self.variables: dict[str, str] = {}
-        if os.isatty(0) and not _is_in_foreground():
-            self.attachment = Attachment()
-        elif may_use_terminal and os.isatty(0) and os.isatty(1):
-            self.attachment = self._attach_terminal()
-        else:
-            self.attachment = self._attach_pipe()
+        self._master: int | None = None
+
+    def attach(self, job: Job) -> Job:
+        """See `worker.commands` for the other end."""
+        is_in_background = os.isatty(0) and not _is_in_foreground()
+        if self._passes_output and os.isatty(0) and os.isatty(1) and not is_in_background:
+            self._attach_terminal(job)
+            return job
+        if not is_in_background:
+            self._attach_pipe(job)
+        # Two pipes would lose the order of what goes to one place.
+        job.request["merge_output"] = self._passes_output and os.path.sameopenfile(1, 2)
+        return job
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +107,7 @@ class Streams:
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def _attach_pipe(self) -> Attachment:
+    def _attach_pipe(self, job: Job) -> None:
         reader, writer = os.pipe()
         self._undo.callback(os.close, reader)
 
@@ -82,22 +116,22 @@ class Streams:
             os.close(writer)
 
         _in_background(feed)
-        return Attachment([reader])
+        job.descriptors = [reader]
 
-    def _attach_terminal(self) -> Attachment:
-        self.variables = {"TERM": os.environ.get("TERM", "dumb")}
-        self._master: int | None = None
+    def _attach_terminal(self, job: Job) -> None:
+        job.request["env"].setdefault("TERM", os.environ.get("TERM", "dumb"))
         self._modes = termios.tcgetattr(0)
         ours, theirs = socket.socketpair()
         previous = signal.signal(signal.SIGWINCH, lambda *_: self._copy_size())
         # Dropping unread input also drops what the terminal answered to the command's escape sequences.
         self._undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, self._modes)
         self._undo.callback(signal.signal, signal.SIGWINCH, previous)
-        self._undo.callback(_in_background(lambda: self._serve_terminal(ours)).join, 5)
+        self._undo.callback(_in_background(lambda: self._serve_terminal(ours, redactor_for(job))).join, 5)
         self._undo.enter_context(theirs)
-        return Attachment([theirs.fileno()], [stream for stream in (0, 1, 2) if os.isatty(stream)])
+        job.descriptors = [theirs.fileno()]
+        job.request["terminal"] = [stream for stream in (0, 1, 2) if os.isatty(stream)]
 
-    def _serve_terminal(self, link: socket.socket) -> None:
+    def _serve_terminal(self, link: socket.socket, redactor: Redactor | None) -> None:
         with link:
             try:
                 _, (master,) = packets.receive_bytes(link, 1)
@@ -109,7 +143,10 @@ class Streams:
             tty.setraw(0, termios.TCSANOW)
             link.send(b"+")
         _in_background(lambda: _copy(0, master, self._notice_interrupt))
-        _copy(master, 1)
+        if redactor:
+            _copy_masked(master, 1, redactor)
+        else:
+            _copy(master, 1)
 
     def _copy_size(self) -> None:
         if self._master is not None:

@@ -21,16 +21,16 @@ DEEPEST = 64
 _MOST_NAMED = 1000  # of those left out
 _LARGE = 1 << 20
 _CACHES = "__pycache__"
+_Summary = tuple[int, bytes]  # size and digest
 
 
 class Workspace:
     """Knows what the files held when the caller last saw them, so that only changes are returned."""
 
     def __init__(self) -> None:
-        self._known: dict[str, bytes] = {}
-        self._stamps: dict[
-            str, tuple[int, ...]
-        ] = {}  # of large files, to spare a session reading them each step
+        self._known: dict[str, _Summary] = {}
+        # Of large files, to spare a session reading them each step.
+        self._stamps: dict[str, tuple[int, ...]] = {}
 
     async def collect(self, job: Job, folder: int, transcript: Transcript) -> dict[str, bytes]:
         if job.workspace:
@@ -40,7 +40,7 @@ class Workspace:
             return {}
         walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message)
         await trio.to_thread.run_sync(walk.run, folder, job.request["files"])
-        transcript.truncated += walk.left_out
+        transcript.truncated += transcript.redact(walk.left_out)
         files: dict[str, bytes] = transcript.redact(walk.files)
         return files
 
@@ -53,14 +53,14 @@ def is_empty(folder: int) -> bool:
         return False
 
 
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()  # times would miss a write through a mapping
+def _summarise(content: bytes) -> _Summary:
+    return len(content), hashlib.sha256(content).digest()  # times would miss a write through a mapping
 
 
 class _Walk:
     def __init__(
         self,
-        known: dict[str, bytes],
+        known: dict[str, _Summary],
         stamps: dict[str, tuple[int, ...]],
         globs: Sequence[str] | None,
         room: int,
@@ -68,13 +68,13 @@ class _Walk:
         self._known = known
         self._stamps = stamps
         self._present: set[str] = set()
-        self._globs = None if globs is None else [glob.removeprefix("./").split("/") for glob in globs]
+        self._globs = None if globs is None else [glob.split("/") for glob in globs]
         self._room = room
         self.files: dict[str, bytes] = {}
         self.left_out: list[str] = []
 
     def run(self, root: int, given: Mapping[str, bytes]) -> None:
-        self._known.update((name, _digest(content)) for name, content in given.items())
+        self._known.update((name, _summarise(content)) for name, content in given.items())
         self._visit(root, ())
         for name in self._known.keys() - self._present:
             del self._known[name]
@@ -109,15 +109,16 @@ class _Walk:
 
     def _take(self, entry: int, name: str, size: int) -> None:
         fits = size <= self._room and len(self.files) < MOST_FILES
-        if not fits and name not in self._known:
+        # A sparse file costs a worker nothing, so what does not fit is read only if it may be unchanged.
+        if not fits and (name not in self._known or self._known[name][0] != size):
+            self._known.pop(name, None)
             return self._leave_out(name)
         with _reopened(entry, 0, stat.S_IRUSR) as descriptor, open(descriptor, "rb", closefd=False) as file:
-            content = file.read(size) if fits else None
-            digest = hashlib.file_digest(file, "sha256").digest() if content is None else _digest(content)
-        if self._known.get(name) == digest:
+            content = file.read(size)
+        if self._known.get(name) == (summary := _summarise(content)):
             return None
-        self._known[name] = digest
-        if content is None:
+        self._known[name] = summary
+        if not fits:
             return self._leave_out(name)
         self.files[name] = content
         self._room -= size
@@ -147,9 +148,9 @@ def _reopened(entry: int, flags: int, needed: int) -> Iterator[int]:
 def _matches(glob: list[str], names: tuple[str, ...]) -> bool:
     """`*` stays within a folder and `**` spans any number. A glob that matches a folder takes all in it."""
     reached = {0}  # how many names the glob's parts so far can have matched
-    for part in filter(None, glob):
+    for part in glob:
         if part == "**":
             reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
-        else:
+        elif part not in ("", "."):
             reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
     return bool(reached)

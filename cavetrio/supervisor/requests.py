@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ..errors import CallRefused, LimitExceeded
@@ -16,6 +16,11 @@ from .result import Tool
 
 PathLike = str | os.PathLike[str]
 Files = Mapping[str, bytes | bytearray | memoryview | str]
+
+# The kernel's limits on what a program is started with: one argument or variable, and all together.
+_LONGEST_WORD = 32 * os.sysconf("SC_PAGE_SIZE") - 1
+_LONGEST_COMMAND = min(os.sysconf("SC_ARG_MAX"), 6 << 20)
+_OVERHEAD = 9  # of an argument: its pointer and its NUL
 
 
 class StepArguments(TypedDict, total=False):
@@ -112,6 +117,12 @@ def as_text(value: object, what: str) -> bytes:
     return encoded
 
 
+def _check_length(what: str, length: int, most: int = _LONGEST_WORD) -> None:
+    if length > most:
+        message = f"{what}: {length:,} bytes, and the kernel's limit is {most:,}"
+        raise LimitExceeded("cave_sandbox_input_limit", message, "Send the data through stdin= or files=.")
+
+
 def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(env, Mapping | None):
         raise invalid(f"env= is a {type(env).__name__}", "Pass a mapping of names to values.")
@@ -119,7 +130,9 @@ def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
     for name, value in (env or {}).items():
         if not (encoded := as_text(name, "a name in env=")) or b"=" in encoded:
             raise invalid(f"{name!r} cannot name a variable", "A name is not empty, and has no '='.")
-        checked[os.fsdecode(encoded)] = os.fsdecode(as_text(value, f"env[{name!r}]"))
+        text = as_text(value, what := f"env[{name!r:.200}]")
+        _check_length(what, len(encoded) + 1 + len(text))
+        checked[os.fsdecode(encoded)] = os.fsdecode(text)
     return checked
 
 
@@ -136,21 +149,26 @@ def check_files(files: Files | None) -> dict[str, bytes]:
             )
         if (name := "/".join(parts)) in checked:
             raise invalid(f"files= names {name!r} twice", "Give each file once.")
-        checked[name] = bytes(as_bytes(content, f"files[{given!r}]"))
+        checked[name] = as_bytes(content, f"files[{given!r}]")
     return checked
 
 
-def as_bytes(content: object, what: str) -> bytes | memoryview:
+def as_bytes(content: object, what: str) -> bytes:
     if isinstance(content, str):
-        return content.encode(errors="surrogateescape")
+        try:
+            return content.encode(errors="surrogateescape")
+        except UnicodeError:
+            raise invalid(f"{what} holds a lone surrogate", "Pass bytes, or valid Unicode.") from None
     if not isinstance(content, bytes | bytearray | memoryview):
         raise invalid(f"{what} is of type {type(content).__name__}", "Pass bytes or a str.")
-    return content if isinstance(content, bytes) else memoryview(content).cast("B")
+    return bytes(content)  # a copy of a buffer, which its owner may change while the call waits
 
 
 def check_collect(collect: str | Sequence[str] | None, workspace: str | None) -> list[str] | None:
     if collect is None:
         return None
+    if not isinstance(collect, Iterable):
+        raise invalid(f"collect= is of type {type(collect).__name__}", "Pass a glob, or a list of them.")
     globs = [
         os.fsdecode(as_text(each, "a glob in collect="))
         for each in ([collect] if isinstance(collect, str) else collect)
@@ -161,9 +179,10 @@ def check_collect(collect: str | Sequence[str] | None, workspace: str | None) ->
             "With workspace=, read the files from that folder.",
         )
     for glob in globs:
-        if glob.startswith("/") or ".." in glob.split("/"):
+        if not glob or glob.startswith("/") or ".." in glob.split("/"):
             raise invalid(
-                f"collect= has {glob!r}, which leaves the workspace", "Use a relative glob without '..'."
+                f"collect= has {glob!r}, which names nothing in the workspace",
+                "Use a relative glob without '..'.",
             )
     return globs
 
@@ -172,6 +191,8 @@ def check_workspace(workspace: PathLike | None, plan: Plan) -> str | None:
     if workspace is None:
         return None
     given = os.fsdecode(as_text(workspace, "workspace="))
+    if not given:  # an unset variable must not open the current folder
+        raise invalid("workspace= is empty", "Name a folder, or leave it out for a temporary one.")
     real = os.path.realpath(os.path.expanduser(given))
     if not (verdict := explain_workspace(plan, real)).allowed:
         message = f"workspace={given!r} is refused: {verdict.reason}"
@@ -202,6 +223,9 @@ def check_command(command: Sequence[PathLike], plan: Plan) -> list[bytes]:
             'For a shell line, pass ["sh", "-c", line].',
         )
     arguments = [as_text(each, f"argument {index}") for index, each in enumerate(command)]
+    for index, each in enumerate(arguments):
+        _check_length(f"argument {index}", len(each))
+    _check_length("the arguments", sum(map(len, arguments)) + _OVERHEAD * len(arguments), _LONGEST_COMMAND)
     program = os.fsdecode(arguments[0])
     # For a clear refusal. The keeper and Landlock hold the list, whatever this finds.
     if not isinstance(plan.rules.subprocesses, bool) and (program.startswith("/") or "/" not in program):

@@ -14,6 +14,16 @@ Stream = Literal["stdout", "stderr"]
 _MOST_DENIALS = 100
 
 
+def redactor_for(job: Job) -> Redactor | None:
+    """What masks the secrets that this job's worker holds, if it holds any."""
+    exposed = [job.secrets.get(each.name) for each in job.lane.plan.rules.credentials if each.expose]
+    if not any(exposed):
+        return None
+    from ..egress import Redactor
+
+    return Redactor(filter(None, exposed))
+
+
 class Transcript:
     def __init__(self, job: Job) -> None:
         rules = job.lane.plan.rules
@@ -23,13 +33,7 @@ class Transcript:
         self.truncated: list[str] = []
         self.denials: list[Denial] = []
         self.undelivered: list[Event] = []
-        self._redactor: Redactor | None = None
-        if job.secrets and (
-            exposed := [job.secrets.get(each.name, "") for each in rules.credentials if each.expose]
-        ):
-            from ..egress import Redactor
-
-            self._redactor = Redactor(exposed)
+        self._redactor = redactor_for(job)
         self._filters = {name: self._redactor.stream() for name in self._chunks} if self._redactor else {}
 
     def write(self, stream: Stream, data: bytes) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from _signal import SIG_BLOCK, pthread_sigmask, valid_signals  # type: ignore[import-not-found]
 from _socket import socket
 
 from ..linux import prctl
@@ -17,11 +18,16 @@ if TYPE_CHECKING:
 
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE, SIGXFSZ
 _ENVIRONMENT = dict(os.environb)
+_LONGEST_FIRST_LINE = 256
+_SIGNALS = valid_signals()
 
 
 def serve(options: dict[str, Any]) -> NoReturn:
     channel = Channel()
     prctl.adopt_orphans()  # so that having no children means that nothing is left
+    # A script's `pkill python` is meant for its own processes.
+    prctl.set_name("cavetrio")
+    pthread_sigmask(SIG_BLOCK, _SIGNALS)
     request, descriptors = channel.receive()
     channel.finish(apply_inputs(request, options["workspace"]) or _run(request, descriptors))
 
@@ -40,17 +46,42 @@ def _run(request: dict[str, Any], descriptors: list[int]) -> bytes:
     if program is None:
         return refusal("missing", f"there is no program {os.fsdecode(arguments[0])!r} in the sandbox")
     actions = _connect_streams(request["terminal"], descriptors)
+    if request.get("merge_output"):
+        actions.append((os.POSIX_SPAWN_DUP2, 2, 1))
     try:
         # Not exec: that would make the caller wait while this interpreter is torn down.
         command = os.posix_spawn(
-            program, arguments, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+            program,
+            arguments,
+            environment,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_IGNORED_BY_PYTHON,
         )
     except OSError as error:
-        reason = "missing" if error.errno == errno.ENOENT else "unstartable"
-        cause = "its interpreter is missing" if error.errno == errno.ENOENT else error.strerror
+        reason, cause = _explain(program, error)
         return refusal(reason, f"{os.fsdecode(program)!r} cannot be started: {cause}")
     packets.close_all(descriptors)
     return _wait_for(command)
+
+
+def _explain(program: bytes, error: OSError) -> tuple[str, str | None]:
+    if error.errno == errno.ENOENT:
+        with open(program, "rb") as file:
+            has_crlf = file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n")
+        return (
+            ("unstartable", "its #! line ends in CRLF")
+            if has_crlf
+            else ("missing", "its interpreter is missing")
+        )
+    if error.errno != errno.EACCES:
+        return "unstartable", error.strerror
+    if os.path.isdir(program):
+        return "unstartable", "it is a folder"
+    if not os.access(program, os.X_OK):
+        return "unstartable", "it is not executable"
+    return "unlisted", "the policy does not allow it, or its interpreter"
 
 
 def _find(name: bytes, search_path: bytes) -> bytes | None:
