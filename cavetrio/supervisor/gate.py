@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 import trio
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from ..egress import CallEgress
 
 _LONGEST_QUERY = 1024
+_MOST_REFUSALS = 256
+_LISTENING = "0A"
 
 
 class Gate:
@@ -26,6 +29,7 @@ class Gate:
         self.transcript = transcript
         self._cell = cell
         self._nursery = nursery
+        self._refused: set[str] = set()
 
     @cached_property
     def _egress(self) -> CallEgress:
@@ -40,7 +44,12 @@ class Gate:
     def note_refusal(self, target: str) -> None:
         """The keeper has refused a connection to this address and port."""
         host, _, port = target.rpartition(":")
-        self._egress.deny_address(host.strip("[]"), int(port))
+        if target not in self._refused and len(self._refused) < _MOST_REFUSALS:
+            self._refused.add(target)
+            # A test that waits for its own server to start is refused too, but not by the policy.
+            is_loopback = host.startswith("127.") or host == "[::1]"
+            if not is_loopback or _host_listens(int(port)):
+                self._egress.deny_address(host.strip("[]"), int(port))
 
     def accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
@@ -52,3 +61,14 @@ class Gate:
             query, asker = self._cell.name_server.recvfrom(_LONGEST_QUERY)
             if answer := self._egress.answer_dns(query):
                 self._cell.name_server.sendto(answer, asker)
+
+
+def _host_listens(port: int) -> bool:
+    """Read from the kernel's tables, since a trial connection would reach what the policy has not listed."""
+    for table in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError), open(f"/proc/net/{table}") as rows:
+            sockets = (row.split() for row in islice(rows, 1, None))
+            listeners = takewhile(lambda fields: fields[3] == _LISTENING, sockets)  # they come first
+            if any(fields[1].endswith(f":{port:04X}") for fields in listeners):
+                return True
+    return False

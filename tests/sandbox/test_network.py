@@ -1,0 +1,335 @@
+"""Real workers reach the test's loopback servers through the keeper and the proxy. Every name is made up."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import trio
+import trio.testing
+
+import cavetrio
+from tests.egress.harness import SERVER_CA, Site, echo, read_until, replying
+from tests.egress.workers import PYTHON_CLIENTS, entry_for, host_world
+from tests.support import eventually, snippet, write_files
+
+world = pytest.fixture(host_world)
+
+TALK = """
+import socket
+with socket.create_connection((host, port), 10) as connection:
+    connection.sendall(b"hello")
+    connection.shutdown(socket.SHUT_WR)
+    result = connection.makefile().read()
+"""
+
+
+def allowing(*entries, **more):
+    return {"network": {"allow": list(entries)}, **more}
+
+
+async def talk(box, host, port):
+    return await snippet(box, TALK, given={"host": host, "port": port})
+
+
+async def denials_of(call):
+    with pytest.raises(cavetrio.ToolFailed) as caught:
+        await call
+    assert "Timeout" not in caught.value.exception_type
+    return caught.value.result.denials
+
+
+async def test_python_clients_need_no_set_up(world, snippet_entry):
+    site = Site()
+    plain, secure = await world.listen(site), await world.listen(site, "api.test")
+    urls = [f"http://api.test:{plain}/", f"https://api.test:{secure}/"]
+    async with cavetrio.open_sandbox(snippet_entry, policy=allowing(*map(entry_for, (plain, secure)))) as box:
+        result = await snippet(box, PYTHON_CLIENTS, given={"urls": urls, "headers": {}})
+    assert (len(result.value), len(site.requests)) == (8, 8)
+    assert "network" not in {each.kind for each in result.denials}
+    assert {each["host"] for each in site.requests} == {f"api.test:{plain}", f"api.test:{secure}"}
+
+
+@pytest.mark.parametrize(
+    ("script", "target"),
+    [
+        ("curl -fsS $0/a", "/a"),
+        ("git ls-remote $0/repo", "/repo/info/refs?service=git-upload-pack"),
+        ("python -m pip download --index-url $0/simple tiny", "/simple/tiny/"),
+        ("node -e 'fetch(process.argv[1]).then(response => response.text())' $0/a", "/a"),
+    ],
+    ids=["curl", "git", "pip", "node"],
+)
+async def test_programs_need_no_set_up(world, script, target):
+    port = await world.listen(site := Site(), "api.test")
+    async with cavetrio.open_sandbox(policy=allowing(entry_for(port))) as box:
+        result = await box.run(["sh", "-c", script, f"https://api.test:{port}"])
+    assert ([each["target"] for each in site.requests][:1], result.denials) == ([target], ()), result.stderr
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--logfile", "log"]
+    (log := tmp_path / "log").touch()
+    with subprocess.Popen(command, cwd=tmp_path) as server:
+        try:
+            eventually(lambda: "Ready to accept" in log.read_text())
+            yield port
+        finally:
+            server.kill()
+
+
+async def test_redis_by_address_and_by_name(world, redis):
+    async def ask(box, host, *words):
+        return await box.run(["redis-cli", "-h", host, "-p", str(redis), *words])
+
+    async with cavetrio.open_sandbox(policy=allowing(f"127.0.0.1:{redis}")) as box:
+        assert (await ask(box, "127.0.0.1", "set", "key", "stored")).stdout == b"OK\n"
+        assert (await ask(box, "localhost", "get", "key")).stdout == b"stored\n"
+        assert [each.target for each in (await ask(box, "db.test", "ping")).denials] == ["db.test"]
+    async with cavetrio.open_sandbox(policy=allowing(entry_for(redis, "db.test"))) as box:
+        assert (await ask(box, "db.test", "get", "key")).stdout == b"stored\n"
+        assert (await ask(box, "127.0.0.1", "get", "key")).stdout == b""
+
+
+async def test_p4_what_is_not_listed_fails_at_once_with_the_rule_to_add(world, snippet_entry):
+    listed, other = await world.listen(echo), await world.listen(site := Site())
+    policy = allowing(entry_for(listed), f"public.test:{other}")
+    fetch = "import urllib.request; urllib.request.urlopen(url, timeout=10)"
+    async with cavetrio.open_sandbox(snippet_entry, policy=policy) as box:
+        assert (await talk(box, "API.test.", listed)).value == "hello"
+        for code, given, target, rule in [
+            (TALK, {"host": "denied.test", "port": listed}, "denied.test", '["denied.test"]'),
+            (TALK, {"host": "api.test", "port": other}, f"api.test:{other}", f'["api.test:{other}"]'),
+            (TALK, {"host": "api.test", "port": 9}, "api.test:9", '["api.test:9"]'),
+            (TALK, {"host": "public.test", "port": other}, f"public.test:{other}", "private: true"),
+            (TALK, {"host": "127.0.0.1", "port": other}, f"127.0.0.1:{other}", f'["127.0.0.1:{other}"]'),
+            (fetch, {"url": "https://denied.test/"}, "denied.test:443", '["denied.test"]'),
+        ]:
+            try:
+                denials = (
+                    await snippet(box, code, given=given)
+                ).denials  # a reset may pass for an empty answer
+            except cavetrio.ToolFailed as error:
+                denials = error.result.denials
+            assert [(each.kind, each.target) for each in denials] == [("network", target)]
+            assert rule in denials[0].hint
+    assert site.connections == 0
+    assert "denied.test" not in world.resolver.asked
+
+
+@pytest.mark.level("namespaces")
+async def test_waiting_for_ones_own_server_is_no_denial(snippet_entry):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        async with cavetrio.open_sandbox(snippet_entry) as box:
+            assert await denials_of(talk(box, *unused.getsockname())) == ()
+
+
+async def test_p4_the_default_is_no_network(world, snippet_entry):
+    port = await world.listen(site := Site())
+    async with cavetrio.open_sandbox(snippet_entry) as box:
+        assert [each.target for each in await denials_of(talk(box, "api.test", port))] == ["api.test"]
+        await denials_of(talk(box, "127.0.0.1", port))
+    assert (site.connections, world.resolver.asked) == (0, [])
+
+
+async def test_p4_tools_that_run_together_keep_their_own_lists(world, tmp_path):
+    ports = {name: await world.listen(replying(b"HTTP/1.0 200 OK\r\n\r\n")) for name in "ab"}
+    source = """
+        import socket, urllib.request
+        from cavetrio import host, tool
+
+        def reaches(name, port):
+            reached = []
+            for opener in (urllib.request.build_opener(), urllib.request.build_opener(NO_PROXY)):
+                try:
+                    reached.append(opener.open(f"http://{name}.test:{port}/", timeout=10).status == 200)
+                except OSError:
+                    reached.append(False)
+            return reached
+
+        NO_PROXY = urllib.request.ProxyHandler({})
+
+        @tool
+        def a(ports: dict):
+            host.meet()
+            return {name: reaches(name, port) for name, port in ports.items()}
+
+        @tool
+        def b(ports: dict):
+            return a(ports)
+    """
+    entry = write_files(tmp_path / "app", {"tools.py": source}) / "tools.py"
+    policy = {"tools": {name: allowing(entry_for(port, f"{name}.test")) for name, port in ports.items()}}
+    arrivals, together, values = [], trio.Event(), {}
+
+    async def meet():
+        arrivals.append(None)
+        if len(arrivals) == 2:
+            together.set()
+        await together.wait()
+
+    async def call(name):
+        values[name] = (await box.call(name, {"ports": ports})).value
+
+    async with (
+        cavetrio.open_sandbox(entry, policy=policy, host_functions={"meet": meet}) as box,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(call, "a")
+        nursery.start_soon(call, "b")
+    assert values == {tool: {name: [name == tool] * 2 for name in "ab"} for tool in "ab"}
+
+
+async def test_p5_what_a_call_leaves_unserved_does_not_fall_to_the_next(world, snippet_entry):
+    port = await world.listen(site := Site())
+    leave = """
+        import os, socket
+        address = socket.gethostbyname("api.test")
+        for _ in range(100):
+            connection = socket.create_connection((address, port))
+            connection.sendall(b"GET /left HTTP/1.1\\r\\n")
+            connection.detach()
+        os._exit(1)
+    """
+    async with cavetrio.open_sandbox(snippet_entry, policy=allowing(entry_for(port))) as box:
+        for _ in range(3):
+            with pytest.raises(cavetrio.WorkerFailed):
+                await snippet(box, leave, given={"port": port})
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        served = site.connections
+        assert served
+        for _ in range(6):
+            look_up = "import socket, time; socket.gethostbyname('api.test'); time.sleep(0.01)"
+            assert (await snippet(box, look_up)).denials == ()
+    assert site.connections == served
+
+
+@pytest.mark.level("namespaces")
+async def test_p4_the_proxy_listens_on_no_address_of_the_hosts(world, snippet_entry):
+    def listeners():
+        tables = [Path(f"/proc/net/{name}").read_text() for name in ("tcp", "tcp6")]
+        rows = [row.split() for table in tables for row in table.splitlines()]
+        ours = {os.path.realpath(link).rpartition("/")[2] for link in Path("/proc/self/fd").iterdir()}
+        return [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours]
+
+    port = await world.listen(echo)
+    policy, functions = allowing(entry_for(port)), {"listeners": listeners}
+    code = TALK + "    import cavetrio; result = cavetrio.host.listeners()"
+    async with cavetrio.open_sandbox(snippet_entry, policy=policy, host_functions=functions) as box:
+        assert (await snippet(box, code, given={"host": "api.test", "port": port})).value == [port]
+
+
+async def test_a_module_may_connect_as_it_loads(world, tmp_path):
+    port = await world.listen(echo)
+    source = f"""
+        import socket
+        from cavetrio import tool
+
+        connection = socket.create_connection(("api.test", {port}), 10)
+
+        @tool
+        def ask(text: str):
+            connection.sendall(text.encode())
+            return connection.recv(100).decode()
+    """
+    entry = write_files(tmp_path / "app", {"tools.py": source}) / "tools.py"
+    async with cavetrio.open_sandbox(entry, policy=allowing(entry_for(port))) as box:
+        for text in "abcdef":
+            assert (await box.call("ask", {"text": text})).value == text
+
+
+async def test_methods_and_paths(world):
+    port = await world.listen(site := Site(), "api.test")
+    script = """for how in $0/v1/a "-XPUT $0/v1/a" $0/v1/../a; do
+        curl -s --path-as-is -o a -w '%{http_code} ' $how
+    done"""
+    policy = allowing(entry_for(port) | {"methods": ["GET"], "paths": ["/v1/*"]})
+    async with cavetrio.open_sandbox(policy=policy) as box:
+        result = await box.run(["sh", "-c", script, f"https://api.test:{port}"])
+    assert (result.stdout, len(result.denials), len(site.requests)) == (b"200 403 403 ", 2, 1)
+
+
+async def test_an_upstream_proxy_carries_names_that_only_it_knows(world, monkeypatch):
+    heads, site = [], Site()
+
+    async def upstream(stream):
+        heads.append(await read_until(stream))
+        await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+        await site(trio.SSLStream(stream, SERVER_CA.context_for("api.invalid"), server_side=True))
+
+    monkeypatch.setenv("HTTPS_PROXY", f"http://user:hunter2@127.0.0.1:{await world.listen(upstream)}")
+    monkeypatch.setenv("NO_PROXY", "exempt.invalid")
+    script = "curl -fsS https://api.invalid/a && ! curl -s https://exempt.invalid/ && env"
+    async with cavetrio.open_sandbox(policy=allowing("api.invalid", "exempt.invalid")) as box:
+        result = await box.run(["sh", "-c", script])
+    assert (result.exit_code, len(site.requests), len(heads)) == (0, 1, 1)
+    assert heads[0].startswith(b"CONNECT api.invalid:443 ") and b"dXNlcjpodW50ZXIy" in heads[0]
+    assert b"hunter2" not in result.stdout
+
+
+async def test_a_private_authority_is_trusted_only_if_the_host_trusts_it(world, monkeypatch):
+    port = await world.listen(Site(), "api.test")
+    monkeypatch.delenv("SSL_CERT_FILE")
+    async with cavetrio.open_sandbox(policy=allowing(entry_for(port))) as box:
+        result = await box.run(["curl", "-sS", f"https://api.test:{port}/"])
+    assert b"certificate" in result.stderr
+
+
+async def test_cancelling_mid_download_closes_the_upstream_connection(world):
+    flowing, closed = trio.Event(), trio.Event()
+
+    async def download(stream):
+        await read_until(stream)
+        await stream.send_all(b"HTTP/1.1 200 OK\r\nContent-Length: 99999999\r\n\r\n" + bytes(8 << 20))
+        flowing.set()
+        with suppress(trio.BrokenResourceError):
+            await stream.receive_some()
+        closed.set()
+
+    port = await world.listen(download)
+    async with cavetrio.open_sandbox(policy=allowing(entry_for(port))) as box:
+        for route in ([], ["--proxytunnel"], ["--noproxy", "*"]):
+            flowing, closed = trio.Event(), trio.Event()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(box.run, ["curl", *route, "-so/dev/null", f"http://api.test:{port}/"])
+                await flowing.wait()
+                assert not closed.is_set()
+                nursery.cancel_scope.cancel()
+            with trio.fail_after(10):
+                await closed.wait()
+
+
+async def test_too_many_connections_are_refused_and_the_call_goes_on(world, snippet_entry):
+    port = await world.listen(echo)
+    code = """
+        import socket
+        kept, result = [], 0
+        for _ in range(140):
+            try:
+                kept.append(socket.create_connection(("127.0.0.1", port), 10))
+                kept[-1].sendall(b"x")
+                result += len(kept[-1].recv(1))
+            except ConnectionError:
+                pass
+    """
+    async with cavetrio.open_sandbox(snippet_entry, policy=allowing(f"localhost:{port}")) as box:
+        result = await snippet(box, code, given={"port": port})
+        assert (result.value, [each.target for each in result.denials]) == (128, ["a further connection"])
+        assert (await talk(box, "localhost", port)).value == "hello"
+
+
+def test_a_call_without_network_loads_nothing_of_the_proxy(snippet_entry):
+    host = """
+import sys, cavetrio
+with cavetrio.open_sandbox_sync(sys.argv[1]) as box:
+    box.call("snippet", {"code": "pass"}), box.run(["true"])
+print([name for name in sys.modules if name.startswith(("cavetrio.egress", "h11", "cryptography"))])
+"""
+    assert subprocess.check_output([sys.executable, "-c", host, snippet_entry]) == b"[]\n"
