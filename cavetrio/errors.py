@@ -42,7 +42,10 @@ class ToolFailed(SandboxError):
     traceback: str = ""
 
     def __str__(self) -> str:
-        return super().__str__() + (f"\n\n{self.traceback.rstrip()}" if self.traceback else "")
+        is_deliberate = self.exception_type == "ToolError" and self.code != "cave_sandbox_tool_failed"
+        if is_deliberate or not self.traceback:
+            return super().__str__()
+        return f"{super().__str__()}\n\n{self.traceback.rstrip()}"
 
 
 class LimitExceeded(SandboxError):

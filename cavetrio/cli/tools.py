@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import click
@@ -20,10 +20,14 @@ from .terminal import note, note_what_is_missing, print_json, printable, report,
 def read_params(text: str) -> Any:
     data = sys.stdin.buffer.read() if text == "-" else text.encode(errors="surrogateescape")
     try:
-        return codec.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        params = codec.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        if isinstance(params, dict):
+            return params
+        problem = "not an object"
     except codec.Malformed as error:
-        hint = """Pass one JSON object in single quotes, such as '{"text": "a b"}'."""
-        raise CallRefused("cave_sandbox_request_invalid", f"the parameters are {error}", hint) from None
+        problem = str(error)
+    hint = """Pass one JSON object in single quotes, such as '{"text": "a b"}'."""
+    raise CallRefused("cave_sandbox_request_invalid", f"the parameters are {problem}", hint)
 
 
 @click.command()
@@ -49,21 +53,25 @@ def call(
     """
 
     async def work() -> Result:
-        values = read_params(params)
         async with open_sandbox(entry, **opening(options)) as box:
             return await box.call(tool, values, workspace=workspace, timeout=timeout, env=env)
 
     try:
+        values = read_params(params)  # before signals are held back, so that Ctrl-C ends a wait for stdin
         result = run_until_signalled(work)
     except SandboxError as error:
-        if error.result and not as_json:
-            _show_output(error.result)
-        report(error, as_json=as_json)
-        sys.exit(1 if isinstance(error, ToolFailed) else 2)
+        _fail(error, as_json=as_json)
     if not as_json:
         _show_output(result)
         note_what_is_missing(result)
     print_json(result_data(result) if as_json else result.value)
+
+
+def _fail(error: SandboxError, *, as_json: bool) -> NoReturn:
+    if error.result and not as_json:
+        _show_output(error.result)
+    report(error, as_json=as_json)
+    sys.exit(1 if isinstance(error, ToolFailed) else 2)
 
 
 def _show_output(result: Result) -> None:
@@ -88,8 +96,7 @@ def tools(entry: str, as_json: bool, **options: Any) -> None:
     try:
         found = run_until_signalled(work)
     except SandboxError as error:
-        report(error, as_json=as_json)
-        sys.exit(2)
+        _fail(error, as_json=as_json)
     if as_json:
         return print_json([attrs.asdict(each) for each in found.values()])
     if not found:

@@ -8,7 +8,6 @@ import signal
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CallRefused, LimitExceeded, SandboxError, ToolFailed, WorkerFailed
-from ..wire import layout
 from . import denials
 from .result import Result, Usage
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from .transcript import Transcript
 
 _RESERVED = "cave_"
+_LONGEST_CODE = 200
 _LIMITS = {  # by the cell's name for each: its code, and what the call did
     "cpu": ("cave_sandbox_cpu_limit", "used more than {:g}s of CPU time"),
     "memory": ("cave_sandbox_memory_limit", "used more than {:,} bytes of memory"),
@@ -29,12 +29,25 @@ _REFUSALS = {  # by the worker's name for each
     "parameters": ("cave_sandbox_request_invalid", "The tool's input_schema says what it takes."),
     "files": ("cave_sandbox_request_invalid", "Use another name, or raise limits.disk if there was no room."),
     "unknown": ("cave_sandbox_unknown_tool", "Make the entry define the same tools on every import."),
+}
+# Believed only from a worker that runs none of the user's code.
+_COMMAND_REFUSALS = _REFUSALS | {
     "cwd": ("cave_sandbox_request_invalid", "Name a folder that exists, relative to the workspace."),
     "missing": (
         "cave_sandbox_program_not_found",
         "Check the name. A program outside PATH needs a read grant.",
     ),
+    "unlisted": ("cave_sandbox_program_denied", "List its full path in subprocesses, or set that to true."),
     "unstartable": ("cave_sandbox_program_not_startable", "A script needs a #! line and the executable bit."),
+}
+
+_IMPORT_HINTS = {  # by the exception's type
+    "ModuleNotFoundError": (
+        "Install it. If it is your own, add its folder to sources.roots or, if it is imported by a computed "
+        "name, the file to sources.include."
+    ),
+    "SystemExit": 'The entry is imported, not run. Put a script\'s work under `if __name__ == "__main__":`.',
+    "KeyError": "If that is an environment variable, set it in the policy's env. The host's stay outside.",
 }
 
 
@@ -60,9 +73,7 @@ def conclude(
         error, parts = invalid_output(str(fault)), {}
     paths = parts.pop("paths", [])
     if error or parts.get("exit_code"):
-        start = os.path.join(job.workspace or layout.WORKSPACE, job.request.get("cwd") or "")
-        paths += denials.paths_in_messages(stderr, start)
-        for denial in denials.from_paths(job.lane.plan, job.workspace, paths):
+        for denial in denials.from_failure(job, error, paths, stderr):
             transcript.deny(*denial)
     truncated, refused = (*transcript.truncated, *parts.pop("truncated", ())), tuple(transcript.denials)
     result = Result(
@@ -94,11 +105,39 @@ def _judge(job: Job, exchange: Exchange | None, parts: dict[str, Any]) -> Sandbo
     if job.stopped or exchange is None:
         return None if job.stopped == "cancelled" else closed(WorkerFailed if exchange else CallRefused)
     if exchange.has_died and not exchange.limit:
-        how = "was lost with its sandbox" if exchange.status is None else describe_status(exchange.status)
-        hint = "Its stderr is in this error's result. A tool should return or raise, not exit."
-        return WorkerFailed("cave_sandbox_failed", f"the worker for {job.name} {how}", hint)
-    hint = "Do less in one call, or raise the lowest of limits.timeout, @tool(timeout=) and timeout=."
-    return LimitExceeded("cave_sandbox_timeout", f"{job.name} did not finish within {job.timeout:g}s", hint)
+        return _died(job, exchange.status)
+    return _timed_out(job, has_started=exchange.has_started)
+
+
+def _died(job: Job, status: int | None) -> WorkerFailed:
+    if status is None:
+        message = f"the worker for {job.name} was lost with its sandbox"
+        return WorkerFailed("cave_sandbox_failed", message, "Try again: a new worker is started.")
+    if not os.WIFSIGNALED(status):
+        hint = "Return or raise, rather than exit. Anything that it printed is in this error's result."
+    elif os.WTERMSIG(status) == signal.SIGKILL:
+        hint = "No limit of the policy's did this. Either it killed itself, or the machine ran out of memory."
+    else:
+        hint = "Look at its stderr, in this error's result. faulthandler.enable() shows where Python crashes."
+    if job.kind == "describe":
+        message = f"the entry did not import: its worker {describe_status(status)}"
+        return WorkerFailed("cave_sandbox_import_failed", message, hint)
+    return WorkerFailed("cave_sandbox_failed", f"the worker for {job.name} {describe_status(status)}", hint)
+
+
+def _timed_out(job: Job, *, has_started: bool) -> LimitExceeded:
+    message = f"{job.name} did not finish within {job.timeout:g}s"
+    if job.timeout == job.lane.plan.rules.limits.timeout:
+        more = "raise limits.timeout in the policy"
+    else:
+        more = "give it a higher timeout=" + (", in the call or in @tool" if job.kind == "call" else "")
+    hint = f"Do less in one call, or {more}."
+    if job.kind == "describe":
+        message = f"the entry did not finish importing within {job.timeout:g}s"
+        hint = f"Its top level runs before every call: move slow or endless work into the tools, or {more}."
+    elif job.kind == "call" and not has_started:
+        hint = f"The entry was still being imported. Name slow modules in sources.preload, or {more}."
+    return LimitExceeded("cave_sandbox_timeout", message, hint)
 
 
 def _read_reply(job: Job, reply: dict[str, Any], parts: dict[str, Any]) -> SandboxError | None:
@@ -117,9 +156,10 @@ def _read_reply(job: Job, reply: dict[str, Any], parts: dict[str, Any]) -> Sandb
         return None
     message = field(reply, "message", str)
     if kind == "refused":
-        if (reason := field(reply, "reason", str)) not in _REFUSALS:
+        refusals = _COMMAND_REFUSALS if job.kind == "run" else _REFUSALS
+        if (reason := field(reply, "reason", str)) not in refusals:
             raise BadReply("a refusal has no known reason")
-        code, hint = _REFUSALS[reason]
+        code, hint = refusals[reason]
         return CallRefused(code, f"{job.name}: {message}" if job.kind == "call" else message, hint)
     if kind == "unsendable":
         hint = "Return JSON types, dataclasses, models or numpy arrays, or write a file to the workspace."
@@ -133,25 +173,44 @@ def _read_reply(job: Job, reply: dict[str, Any], parts: dict[str, Any]) -> Sandb
 
 def _raised(job: Job, reply: dict[str, Any]) -> ToolFailed:
     code, exception = field(reply, "code", str | None), field(reply, "exception", str)
-    if code and not code.lower().startswith(_RESERVED):
-        error = ToolFailed(code, reply["message"], f"{job.name} raised this code itself; see its message.")
+    if code and _is_free(code):
+        error = ToolFailed(code, reply["message"], f"This code is {job.name}'s own, not the sandbox's.")
     else:
-        hint = "The traceback shows where. Raise ToolError to give a failure a code of its own."
-        if f"[Errno {errno.ENOSPC}]" in reply["message"] or f"[Errno {errno.EFBIG}]" in reply["message"]:
-            hint = "No file may be larger than limits.disk, nor all of a call's files together."
-        error = ToolFailed("cave_sandbox_tool_failed", f"{exception}: {reply['message']}", hint)
+        message = f"{exception}: {reply['message']}".removesuffix(": ")
+        error = ToolFailed("cave_sandbox_tool_failed", message, _failure_hint(job, code, message))
     error.exception_type, error.traceback = exception, field(reply, "traceback", str)
     return error
+
+
+def _is_free(code: str) -> bool:
+    """Whether a tool may use it: it must not pass for one of ours, to a program or in a log."""
+    plain = code.isascii() and code.isprintable() and len(code) <= _LONGEST_CODE
+    return plain and not code.strip().lower().startswith(_RESERVED)
+
+
+def _failure_hint(job: Job, code: str | None, message: str) -> str:
+    if code:
+        return f"Its code {code!r:.80} was not kept. Use one line of ASCII that does not start with cave_."
+    if f"[Errno {errno.ENOSPC}]" in message or f"[Errno {errno.EFBIG}]" in message:
+        return "No file may be larger than limits.disk, nor all of a call's files together."
+    if f"{os.strerror(errno.ENOENT)}: '" in message and ": '/" not in message and not job.workspace:
+        return (
+            "A relative path starts at the workspace, which begins empty. Pass the file in files=, "
+            "or grant it in the policy and use its full path."
+        )
+    if message.startswith("ModuleNotFoundError"):
+        return _IMPORT_HINTS["ModuleNotFoundError"]
+    return "The traceback shows where. Raise ToolError to give a failure a code of its own."
 
 
 def import_failure(reply: Any) -> WorkerFailed:
     exception, message, traceback = (
         field(reply, name, str) for name in ("exception", "message", "traceback")
     )
-    hint = "Correct the module. It runs confined as it loads, so it needs grants for what it reads."
-    if exception == "ModuleNotFoundError":
-        hint = "Install it. A module of your own needs sources.roots or, if no import names it, include."
-    text = f"the entry did not import: {exception}: {message}\n\n{traceback.rstrip()}"
+    hint = _IMPORT_HINTS.get(exception, "Correct the module, and open the sandbox again.")
+    text = f"the entry did not import: {exception}: {message}"
+    if 'File "' in traceback:  # otherwise it only repeats the message
+        text += f"\n\n{traceback.rstrip()}"
     return WorkerFailed("cave_sandbox_import_failed", text, hint)
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import traceback
+from itertools import dropwhile
 from typing import Any
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + "/"
+# What stands between our own frames and an async tool's.
+_EVENT_LOOPS = (os.path.dirname(os.__file__) + "/asyncio/", "/trio/_core/")
 # Together they fit one packet from the template, and any message limit that leaves room for a result.
 _LONGEST_MESSAGE = 4000
 _LONGEST_TRACEBACK = 16_000
@@ -14,26 +17,33 @@ _MOST_PATHS = 8
 
 
 def describe_failure(kind: str, error: BaseException) -> dict[str, Any]:
-    report = traceback.TracebackException.from_exception(error)
-    while report.stack and report.stack[0].filename.startswith((_OWN_FOLDER, "<frozen importlib")):
-        del report.stack[0]
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith("<frozen importlib")]
     code = _attempt(lambda: error.code, None)  # type: ignore[attr-defined]
     return {
         "type": kind,
         "code": code[:200] if isinstance(code, str) and not isinstance(error, SystemExit) else None,
         "exception": type(error).__name__,
         "message": _shorten(_attempt(lambda: str(error), "<unprintable>"), _LONGEST_MESSAGE),
-        "traceback": _shorten("".join(report.format()), _LONGEST_TRACEBACK),
+        "traceback": _shorten(_attempt(lambda: _traceback(error), ""), _LONGEST_TRACEBACK),
         "paths": _attempt(lambda: _paths(error), []),
     }
+
+
+def _traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    frames = (frame for frame in report.stack if not frame.filename.startswith("<frozen importlib"))
+    report.stack[:] = list(dropwhile(_is_plumbing, frames))
+    return "".join(report.format())
+
+
+def _is_plumbing(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(_OWN_FOLDER) or any(loop in frame.filename for loop in _EVENT_LOOPS)
 
 
 def _attempt(read: Any, otherwise: Any) -> Any:
     """The exception's own methods are the user's code, and may raise."""
     try:
         return read()
-    except Exception:
+    except BaseException:
         return otherwise
 
 

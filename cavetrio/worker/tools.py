@@ -55,7 +55,10 @@ def _receive(channel: Channel, options: dict[str, Any]) -> dict[str, Any]:
 
 def _finish(channel: Channel, reply: bytes) -> NoReturn:
     shutdown.finish_writing()
-    channel.finish(reply)
+    try:
+        channel.finish(reply)
+    except OSError:
+        _exit("The result could not be sent: the tool has closed or replaced descriptor 3.")
 
 
 def _import_tools(entry: str | None) -> Tools:
