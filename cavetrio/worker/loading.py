@@ -43,13 +43,7 @@ class Libraries:
                 return codec.encode(describe_failure("import_failed", error))
         # Libraries leave idle threads, and a worker that is forked beside them works all the same.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="cavetrio[.]worker[.]")
-        kinds = (loaded_class("random", "Random"), loaded_class("numpy.random", "BitGenerator"))
-        reseeded_by_fork = getattr(sys.modules.get("random"), "_inst", None)
-        self._generators = [
-            each
-            for each in gc.get_objects()
-            if issubclass(type(each), kinds) and each is not reseeded_by_fork
-        ]
+        self._generators = _find_generators()
         return None
 
     def reseed(self) -> None:
@@ -61,6 +55,19 @@ class Libraries:
                 generator.__init__()  # numpy's: a new state from the system's entropy, in place
         if torch := sys.modules.get("torch"):
             torch.seed()
+
+
+def _find_generators() -> list[Any]:
+    kinds = (loaded_class("random", "Random"), loaded_class("numpy.random", "BitGenerator"))
+    legacy = loaded_class("numpy.random", "RandomState")
+    reseeded_by_fork = getattr(sys.modules.get("random"), "_inst", None)
+    generators = []
+    for each in gc.get_objects():
+        if issubclass(type(each), kinds) and each is not reseeded_by_fork:
+            generators.append(each)
+        elif issubclass(type(each), legacy) and each.get_state(legacy=False)["has_gauss"]:
+            each.standard_normal()  # it draws them in pairs, and the spare one would outlast a new seed
+    return generators
 
 
 def _serve_compiled_sources(compiled: dict[str, bytes]) -> None:
