@@ -9,6 +9,7 @@ import sys
 from _io import _IOBase
 
 from ..linux.libc import flush_c_streams
+from ..wire.objects import loaded_class
 
 _BUILT_IN = (io.BufferedWriter, io.BufferedRandom, io.BufferedReader, io.FileIO)
 
@@ -16,6 +17,13 @@ _BUILT_IN = (io.BufferedWriter, io.BufferedRandom, io.BufferedReader, io.FileIO)
 def forget_template_hooks() -> None:
     """They would tidy up what every worker shares."""
     atexit._clear()
+    # These two register their hook only once, and the template may have been that once.
+    if logging := sys.modules.get("logging"):
+        atexit.register(logging.shutdown)
+    if (weakref := sys.modules.get("weakref")) and weakref.finalize._registered_with_atexit:
+        weakref.finalize._registered_with_atexit = False
+        for entry in weakref.finalize._registry.values():
+            entry.atexit = False
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)  # so that a worker that is killed has lost no line
@@ -35,14 +43,19 @@ def finish_writing() -> None:
     atexit._run_exitfuncs()
     # The template's objects are frozen, so this sees only what the worker has made.
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _IOBase)}
+    writers = (_IOBase, loaded_class("zipfile", "ZipFile"), loaded_class("shelve", "Shelf"))
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, writers)}
     files = [each for each in objects if type(each) in kinds] if kinds else []
-    # Outermost first: text, then such as gzip, which write a trailer as they close, then the buffers.
-    for file in sorted(
-        files, key=lambda file: (isinstance(file, _BUILT_IN), type(file) is not io.TextIOWrapper)
-    ):
+    for file in sorted(files, key=_depth):
         try:
             file.flush() if isinstance(file, (*_BUILT_IN, io.TextIOWrapper)) else file.close()
         except Exception:
             continue  # closed already; at exit Python would not raise either
     flush_output()
+
+
+def _depth(file: object) -> int:
+    """Outermost first: text, such as gzip, which write a trailer as they close, archives, then buffers."""
+    if isinstance(file, _BUILT_IN):
+        return 3
+    return 0 if type(file) is io.TextIOWrapper else 1 if isinstance(file, _IOBase) else 2
