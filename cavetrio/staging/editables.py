@@ -10,6 +10,7 @@ from pathlib import Path
 import attrs
 
 from .interpreter import listing
+from .scan import parse
 
 
 @attrs.frozen
@@ -55,7 +56,7 @@ def _hooked_modules(source: bytes) -> dict[str, str]:
     """setuptools writes `MAPPING = {name: path}`; hatchling and pdm write `F.map_module(name, path)`."""
     found: dict[str, str] = {}
     try:
-        for statement in ast.parse(source).body:
+        for statement in parse(source).body:
             match statement:
                 case (
                     ast.Assign(targets=[ast.Name(id="MAPPING")], value=ast.Dict() as mapping)

@@ -24,6 +24,7 @@ _HARMLESS = re.compile(
     )(\.|$)""",
     re.VERBOSE,
 )
+_PARSE_RETRIES = 10
 _SILENCE: Any = ("ignore", None, Warning, re.compile("/"), 0)
 
 
@@ -57,9 +58,17 @@ def compiler_silenced() -> Iterator[None]:
             filters.remove(_SILENCE)
 
 
+def parse(source: bytes, path: str = "<unknown>") -> ast.Module:
+    # CPython 3.11 keeps one depth count for all threads, and fails a parse that another has interrupted.
+    for _ in range(_PARSE_RETRIES):
+        with suppress(SystemError):
+            return ast.parse(source, path)
+    return ast.parse(source, path)
+
+
 def scan(source: bytes, path: str) -> Scan:
     try:
-        tree = ast.parse(source, path)
+        tree = parse(source, path)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return Scan(None, [], [], True, ())  # importing it in the sandbox reports the fault
     try:
