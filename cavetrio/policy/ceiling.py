@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from . import hosts
+from .baseline import SYSTEM_PATH
 from .globs import Node, split_glob
 from .guards import ancestors, compile_guards
 from .loader import Policy
@@ -39,10 +40,10 @@ class Widening:
 def widenings(policy: Policy, ceiling: Policy, protected: Iterable[str] = ()) -> list[Widening]:
     """What `policy` allows and `ceiling` does not. What the top level has is not repeated for its sections.
 
-    `protected` are further real paths that are read-only by default, such as the tools' sources.
+    `protected` are the tools' sources, which are staged unless denied, and read-only by default.
     """
-    host_paths = [*policy.files, *ceiling.files, sys.prefix, sys.base_prefix]
-    comparison = _Comparison((*map(os.path.realpath, host_paths), *protected))
+    host_paths = {*policy.files, *ceiling.files, sys.prefix, sys.base_prefix}
+    comparison = _Comparison(host_paths, {*protected} - host_paths)
     ours, theirs = policy.sections(), ceiling.sections()
     found: dict[tuple[str, str, str], Widening] = {}
     for section in ours | theirs:
@@ -63,9 +64,10 @@ def check_ceiling(policy: Policy, ceiling: Policy, protected: Iterable[str] = ()
 
 
 class _Comparison:
-    def __init__(self, protected: tuple[str, ...]) -> None:
-        self._protected = protected
+    def __init__(self, host_paths: set[str], sources: set[str]) -> None:
         self._real = functools.cache(os.path.realpath)
+        self._staged = sorted(map(self._real, sources))
+        self._protected = {*host_paths, *map(self._real, host_paths), *sources, *self._staged}
         # Most sections inherit their files unchanged, and those are the slow part.
         self._files = functools.cache(lambda rules, ceiling: list(self._compare_files(rules, ceiling)))
 
@@ -99,7 +101,9 @@ class _Comparison:
                 yield f"filesystem.{key}", f"grants {self._named(rule)}", rule.origin
 
         changeable = rules.write + rules.workspaces if rules.side_effects else ()
-        for rule in self._dropped(ceiling.deny, rules.deny, rules.read + rules.write + rules.workspaces):
+        included = tuple(Rule(self._resolved(rule)[0]) for rule in rules.include)
+        visible = rules.read + rules.write + rules.workspaces + rules.roots + included
+        for rule in [*self._dropped(ceiling.deny, rules.deny, visible), *self._undenied(rules, ceiling)]:
             yield "filesystem.deny", f"lacks {rule.value}", rule.origin
         for rule in self._dropped(ceiling.read_only, rules.read_only + rules.deny, changeable):
             yield "filesystem.read_only", f"lacks {rule.value}", rule.origin
@@ -119,6 +123,19 @@ class _Comparison:
             # A wildcard may match a symlink, and so bear on a grant anywhere.
             matters = globs or path in above_granted or not granted.isdisjoint(_with_ancestors(path))
             if matters and not cover.covers(path, globs):
+                yield rule
+
+    def _undenied(self, rules: Rules, ceiling: Rules) -> Iterator[Rule]:
+        """The ceiling's denials of source files that the policy would stage."""
+        if not ceiling.deny or not self._staged:
+            return
+        ours, theirs = (
+            compile_guards(Rules(deny=side.deny), protected=(), spared=()) for side in (rules, ceiling)
+        )
+        for path in self._staged:
+            _, rule = theirs.verdict(path) or (None, None)
+            _, kept = ours.verdict(path) or (None, None)
+            if rule and rule in ceiling.deny and kept not in rules.deny:
                 yield rule
 
     def _resolved(self, rule: Rule) -> tuple[str, tuple[str, ...]]:
@@ -162,23 +179,30 @@ class _Comparison:
                 yield "sources.preload", f"adds {rule.value}", rule.origin
 
     def _programs(self, rules: Rules, ceiling: Rules) -> _Found:
-        if ceiling.subprocesses is True or not rules.subprocesses:
-            return
-        if rules.subprocesses is True:
+        if rules.subprocesses is True and ceiling.subprocesses is not True:
             yield "subprocesses", "allows any program", rules.origins.get("subprocesses", Origin())
+        if isinstance(rules.subprocesses, bool):
             return
+        ours, theirs = (dict(side.env).get("PATH") for side in (rules, ceiling))
 
         def identity(program: Rule) -> str:
             return self._real(program.value) if os.path.isabs(program.value) else program.value
 
-        allowed = set(map(identity, ceiling.subprocesses or ()))
+        listed = set() if isinstance(ceiling.subprocesses, bool) else set(map(identity, ceiling.subprocesses))
+        readable = [*ceiling.read, *ceiling.write, *map(Rule, SYSTEM_PATH)]
+        # Listing a program also lets it be read, which `true` does not, and PATH decides what a name means.
+        unreadable = set(self._outside(rules.subprocesses, readable))
         for program in rules.subprocesses:
-            if identity(program) not in allowed:
+            is_name = not os.path.isabs(program.value)
+            is_granted = ceiling.subprocesses is True and (is_name or program not in unreadable)
+            if not is_granted and identity(program) not in listed:
                 yield "subprocesses", f"allows {program.value}", program.origin
+            elif is_name and ours != theirs:
+                yield "subprocesses", f"allows {program.value} from another PATH", program.origin
 
 
 def _files_alone(rules: Rules) -> Rules:
-    fields = ("read", "write", "workspaces", "read_only", "deny", "side_effects")
+    fields = ("read", "write", "workspaces", "read_only", "deny", "side_effects", "roots", "include")
     return Rules(**{field: getattr(rules, field) for field in fields})
 
 

@@ -205,7 +205,7 @@ def path(node: Node, folder: str) -> str:
     """One file or folder. Wildcards pass only as part of a name that exists, such as `app/[id]`."""
     start, rest = _split_path(node, folder)
     absolute = _join(start, rest)
-    wildcard = re.match(r".*(?:[*?]|\[[^/]*\]|\{[^/]*,[^/]*\})[^/]*", rest)
+    wildcard = re.match(r".*(?:[*?]|\[[^/\[]*\]|\{[^/{,]*,[^/{]*\})[^/]*", rest)
     if wildcard and not os.path.lexists(_join(start, wildcard[0])):
         suggestion = "name a folder or file; globs work in `deny`, `read_only` and `sources.include`"
         raise Mistake(node.origin, f"{describe(node)} is a glob, and this key takes none", suggestion)

@@ -50,14 +50,15 @@ def section_data(rules: Rules, inherited: Rules | None, annotate: Annotate) -> d
         new, old = getattr(rules, spec.field), getattr(before, spec.field)
         if group == "limits":
             new, old = (values.format_limit(name, getattr(limits, name)) for limits in (new, old))
-        if new == old and (inherited or isinstance(new, tuple)) and (inherited or key != "subprocesses"):
+        if new == old and (inherited or new == ()):
             continue
         if key == "env":
             changed = sorted(set(new) - set(old))
             value: Any = {n: annotate(text, rules.origins.get(f"env.{n}", Origin())) for n, text in changed}
         elif key == "credentials":
-            value = {gone.name: False for gone in old if gone not in new}
-            value |= {c.name: annotate(entry_data(c), c.origin) for c in new if c not in old}
+            same = set(old) & set(new)
+            value = {gone.name: False for gone in old if gone not in same}
+            value |= {c.name: annotate(entry_data(c), c.origin) for c in new if c not in same}
         elif isinstance(new, tuple):
             kept = old if isinstance(old, tuple) else ()
             adds = new[: len(kept)] == kept

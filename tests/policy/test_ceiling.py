@@ -146,3 +146,20 @@ def test_a_policy_that_fits_denies_all_that_its_ceiling_does(ours, theirs):
     assert wider(files(read=["/"], deny=ours + theirs), files(read=["/"], deny=theirs)) == []
     if not wider(files(read=["/"], deny=ours), files(read=["/"], deny=theirs)):
         assert denied(theirs) <= denied(ours)
+
+
+def test_a_list_of_programs_cannot_reach_what_the_ceiling_does_not():
+    assert wider({"subprocesses": ["git", "/bin/sh"]}, {"subprocesses": True}) == []
+    assert wider({"subprocesses": ["./secret"]}, {"subprocesses": True}) == ["subprocesses"]
+    assert wider({"subprocesses": ["./secret"]}, {"subprocesses": True, **files(read=["."])}) == []
+    moved = {"subprocesses": ["git"], "env": {"PATH": "/elsewhere"}}
+    assert wider(moved, {"subprocesses": ["git"]}) == wider(moved, {"subprocesses": True}) == ["subprocesses"]
+    assert wider(moved, moved) == []
+
+
+def test_a_denial_of_sources_cannot_be_dropped(tmp_path):
+    included = {"sources": {"include": ["*"]}}
+    assert wider(included, included | files(deny=["key"])) == ["filesystem.deny"]
+    strict, ceiling = load_policy(None), load_policy(files(deny=["**/keys.py"]))
+    assert widenings(strict, ceiling, [f"{tmp_path}/tools.py"]) == []
+    assert [each.key for each in widenings(strict, ceiling, [f"{tmp_path}/keys.py"])] == ["filesystem.deny"]

@@ -1,0 +1,63 @@
+"""Finds all that is wrong with a policy: what loading refuses, and what compiling it on this host would."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import attrs
+
+from ..errors import PolicyError
+from ..staging import find_interpreter, stage
+from .loader import PolicySource, read_policy
+from .model import Origin, Rule, Rules
+from .plan import compile_plan
+from .problems import Problem, Problems
+from .syscalls import syscall_problems
+
+
+def find_problems(source: PolicySource) -> list[Problem]:
+    problems = Problems()
+    policy = read_policy(source, problems)
+    sections = list(dict.fromkeys(policy.sections().values()))
+    for rules in sections:
+        for call, message, suggestion in syscall_problems(rules.allow_syscalls, rules.deny_syscalls):
+            problems.add(call.origin, message, suggestion)
+    if os.name == "posix":  # a plan knows no other kind of path
+        for root in policy.base.roots:
+            _passes(partial(stage, None, roots=(root,)), [root], problems)
+        _compile_each(sections, problems)
+    return problems.in_order()
+
+
+def _compile_each(sections: list[Rules], problems: Problems) -> None:
+    compile_here = partial(compile_plan, interpreter=find_interpreter())
+    tried: set[tuple[Rules, Origin]] = set()
+    for rules in sections:
+        listed = [
+            (field, rule)
+            for field in ("read", "write", "workspaces", "subprocesses")
+            if not isinstance(entries := getattr(rules, field), bool)
+            for rule in entries
+        ]
+        if _passes(partial(compile_here, rules), [rule for _, rule in listed], problems):
+            continue
+        # The compiler stops at the first bad rule, so give it each one alone.
+        for field, rule in listed:
+            alone = attrs.evolve(Rules(env=rules.env), **{field: (rule,)})  # type: ignore[arg-type]
+            if (alone, rule.origin) not in tried:
+                tried.add((alone, rule.origin))
+                _passes(partial(compile_here, alone), [rule], problems)
+
+
+def _passes(attempt: Callable[[], object], suspects: list[Rule], problems: Problems) -> bool:
+    """Notes a failure at the rule whose origin starts its message."""
+    try:
+        attempt()
+    except PolicyError as error:
+        origins = (rule.origin for rule in suspects if error.message.startswith(f"{rule.origin}: "))
+        origin = next(origins, Origin("policy"))
+        problems.add(origin, error.message.removeprefix(f"{origin}: "), error.hint, error.code)
+        return False
+    return True
