@@ -55,7 +55,7 @@ class Reader:
         extends = top.pop("extends", Items([], root.origin))
         commands, sessions, tools = (top.pop(key, nothing) for key in ("commands", "sessions", "tools"))
         return Layer(
-            extends.items if isinstance(extends, Items) else [] if is_blank(extends) else [extends],
+            extends.items if isinstance(extends, Items) else [extends],
             self._section(top, root.origin, top_level=True),
             self._section(self.table(commands, SECTION_KEYS), commands.origin),
             self._section(self.table(sessions, SECTION_KEYS), sessions.origin),

@@ -96,7 +96,8 @@ def json_schema() -> Schema:
     parent = _TEXT | {"examples": list(PRESETS)}
     section = {"$ref": "#/$defs/section"}
     keys = {
-        "extends": {"description": "Presets or files to start from."} | _any(parent, _list(parent)),
+        "extends": {"description": "Presets or files to start from."}
+        | _any(parent, _list(parent) | {"type": "array"}),
         **_settings(top_level=True),
         "tools": {"description": "Settings for single tools, by name."} | _named(section),
         "commands": {"description": "Settings for commands."} | section,

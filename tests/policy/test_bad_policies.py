@@ -36,6 +36,7 @@ def refusal(load):
         ("¦", "no settings"),
         ("¦# only a comment\n", "no settings"),
         ("¦- a", "expected a mapping"),
+        ("¦extends:\nenv: {}", "found nothing"),
         ("¦filesytem: {}", "did you mean `filesystem`"),
         ("¦Limits: {}", "did you mean `limits`"),
         ("filesystem:\n¦read: [a]", "belongs under `filesystem`"),
