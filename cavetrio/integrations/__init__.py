@@ -1,0 +1,16 @@
+"""Hands a sandbox's tools to agent frameworks. Runs in the host. Each module needs the extra of its name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around a framework's imports."""
+    try:
+        yield
+    except ImportError as error:
+        message = f"this needs the extra {extra!r} ({error}). Install it: pip install 'cavetrio[{extra}]'"
+        raise ImportError(message, name=error.name) from error

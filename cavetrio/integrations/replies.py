@@ -1,0 +1,150 @@
+"""Words a result or an error for a model: what happened, and what it can do about it."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from ..errors import CallRefused, LimitExceeded, SandboxError, ToolFailed
+from ..supervisor.result import Result, Tool
+from ..supervisor.sandbox import Sandbox
+
+_LONGEST_OUTPUT = 30_000  # characters: a model's context is far smaller than limits.output
+_MOST_NAMES = 20
+_MOST_IMAGES = 8
+_LARGEST_IMAGE = 3_750_000  # 5 MB in base64, past which providers refuse the whole request
+_IMAGE_TYPES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+# An error's own hint is for the developer, who can change the policy and the tool. A model cannot.
+_ADVICE = {
+    "cave_sandbox_request_invalid": "Correct the arguments, and call it again.",
+    "cave_sandbox_program_not_found": "Check the name, or use another program.",
+    "cave_sandbox_session_lost": "Its variables and temporary files are gone. The next call starts afresh.",
+    "cave_sandbox_failed": "The process ended before it had a result.",
+    "cave_sandbox_tool_failed": "",
+}
+_ON_LIMITS = "The same call would fail again. Do less in one call, or ask the user to raise the limit."
+_ON_DENIALS = "Retrying will not help. Do without, or ask the user to change the policy."
+
+
+@attrs.frozen
+class Image:
+    media_type: str
+    data: bytes
+
+    @property
+    def base64(self) -> str:
+        return base64.b64encode(self.data).decode()
+
+
+@attrs.frozen
+class Reply:
+    text: str
+    images: tuple[Image, ...] = ()
+    is_error: bool = False
+
+
+def tools_of(box: Sandbox) -> list[Tool]:
+    if not isinstance(box, Sandbox):
+        raise TypeError("pass the sandbox from `async with open_sandbox(...)`, so that a run can cancel it")
+    return list(box.tools.values())
+
+
+async def call_for_model(box: Sandbox, tool: str, params: Mapping[str, Any]) -> Reply:
+    try:
+        return word_value(await box.call(tool, params))
+    except SandboxError as error:
+        if error.code == "cave_sandbox_closed":
+            raise  # the host's mistake, which no model can mend
+        return word_error(error)
+
+
+def word_value(result: Result) -> Reply:
+    """For a tool. Its value is never cut: the tool chose it."""
+    value = result.value
+    return _reply([value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)], result, [])
+
+
+def word_output(result: Result) -> Reply:
+    """For a command or a session's step."""
+    status = f"killed by signal {result.signal}" if result.signal else f"exit code {result.exit_code}"
+    head = _shorten(result.text or "") if result.exit_code is None else status
+    return _reply([head], result, [], is_error=bool(result.exit_code))
+
+
+def word_error(error: SandboxError, aside: str = "") -> Reply:
+    head = [f"Error {error.code}: {_shorten(error.message)}"]
+    if isinstance(error, ToolFailed) and error.code == "cave_sandbox_tool_failed":
+        head.append(_shorten(error.traceback))
+    result = error.result or Result()
+    return _reply(head, result, [_advice(error, result), aside], is_error=True)
+
+
+def _advice(error: SandboxError, result: Result) -> str:
+    if error.code in _ADVICE:
+        return _ADVICE[error.code]
+    if isinstance(error, LimitExceeded):
+        return _ON_LIMITS
+    is_tools_own = not error.code.startswith("cave_")
+    if is_tools_own or result.denials:
+        return ""
+    return error.hint if isinstance(error, CallRefused) else f"For the tool's author: {error.hint}"
+
+
+def _reply(head: list[str], result: Result, tail: list[str], *, is_error: bool = False) -> Reply:
+    found = list(_images(result))
+    images = [image for image in found if len(image.data) <= _LARGEST_IMAGE][:_MOST_IMAGES]
+    parts = [*head, *_details(result), *tail]
+    if left_out := len(found) - len(images):
+        parts.append(f"{left_out} images are not shown: at most {_MOST_IMAGES}, of {_LARGEST_IMAGE:,} bytes.")
+    return Reply(sendable("\n\n".join(filter(None, parts)) or "(no output)"), tuple(images), is_error)
+
+
+def _details(result: Result) -> Iterator[str]:
+    for name, output in (("stdout", result.stdout), ("stderr", result.stderr)):
+        if output:
+            yield f"{name}:\n{_shorten(output.decode(errors='backslashreplace'))}"
+    shown = [text for each in result.displays if isinstance(text := each.get("text/plain"), str)]
+    if shown := [text for text in shown if text != result.text]:
+        yield "displayed:\n" + _shorten("\n".join(shown))
+    if result.files:
+        yield "Files written: " + _list(
+            [f"{name!r} ({len(data):,} B)" for name, data in result.files.items()]
+        )
+    if cut := [repr(name) for name in result.truncated if name != "value"]:  # a step is read by its text
+        yield f"Cut or left out for their size: {_list(cut)}"
+    if result.denials:
+        lines = (f"- {each.kind} {each.target!r} (the rule: {each.hint})" for each in result.denials[-5:])
+        yield "\n".join(("The sandbox's policy refused:", *lines, _ON_DENIALS))
+
+
+def _images(result: Result) -> Iterator[Image]:
+    """Known by their first bytes, as a provider refuses an image that is not of its stated type."""
+    contents = []
+    for bundle in result.displays:
+        with suppress(ValueError, TypeError):
+            contents.append(base64.b64decode(bundle.get("image/png") or bundle.get("image/jpeg") or ""))
+    for data in (*contents, *result.files.values()):
+        yield from (Image(kind, data) for start, kind in _IMAGE_TYPES.items() if data.startswith(start))
+
+
+def _list(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _shorten(text: str) -> str:
+    """Keeps both ends: the cause of a failure is mostly at one of them."""
+    text, half = text.rstrip("\n"), _LONGEST_OUTPUT // 2
+    if (excess := len(text) - _LONGEST_OUTPUT) <= 0:
+        return text
+    return f"{text[:half]}\n[{excess:,} characters left out]\n{text[-half:]}"
+
+
+def sendable(text: str) -> str:
+    """UTF-8 has no lone surrogates, and one would break the message that carried it."""
+    return text.encode(errors="backslashreplace").decode()

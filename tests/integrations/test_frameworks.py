@@ -1,0 +1,203 @@
+"""Each adapter, through its framework's own agent loop, with a scripted model."""
+
+import ast
+import asyncio
+import base64
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import agents
+import agents.testing
+import pydantic_ai
+import pytest
+from langchain.agents import create_agent
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic_ai.models.function import FunctionModel
+
+import cavetrio
+from cavetrio.integrations import langchain, openai_agents
+from cavetrio.integrations import pydantic_ai as pydantic_adapter
+from tests.support import eventually, running
+
+DOCS = Path(__file__).parents[2] / "docs"
+PNG = b"\x89PNG\r\n\x1a\npixels"
+
+
+class PydanticAI:
+    """Each of these scripts a model to make `calls` in turn, and reads what that model was sent."""
+
+    adapter = pydantic_adapter
+
+    def __init__(self, *calls):
+        parts = iter([*(pydantic_ai.ToolCallPart(*call) for call in calls), pydantic_ai.TextPart("done")])
+
+        async def respond(messages, info):
+            self.offered = {t.name: (t.description, t.parameters_json_schema) for t in info.function_tools}
+            self.returns = [p for each in messages for p in each.parts if p.part_kind == "tool-return"]
+            return pydantic_ai.ModelResponse([next(parts)])
+
+        self.model = FunctionModel(respond)
+
+    async def run(self, tools):
+        return await pydantic_ai.Agent(self.model, tools=tools).run("go")
+
+    def replies(self, result):
+        return [
+            [getattr(each, "data", each) for each in part.content]
+            if isinstance(part.content, list)
+            else part.content
+            for part in self.returns
+        ]
+
+    def failed(self, result):
+        return [part.outcome == "failed" for part in self.returns]
+
+
+class OpenAIAgents:
+    adapter = openai_agents
+
+    def __init__(self, *calls):
+        steps = [[agents.testing.function_call(*call, call_id=str(n))] for n, call in enumerate(calls)]
+        self.model = agents.testing.ScriptedModel([*steps, [agents.testing.assistant_message("done")]])
+
+    async def run(self, tools):
+        result = await agents.Runner.run(agents.Agent(name="agent", model=self.model, tools=tools), "go")
+        self.offered = {t.name: (t.description, t.params_json_schema) for t in self.model.last_call.tools}
+        return result
+
+    def replies(self, result):
+        def read(part):
+            return part.get("text") or base64.b64decode(part["image_url"].split("image/png;base64,")[1])
+
+        outputs = [item["output"] for item in self.model.last_call.input if "output" in item]
+        return [output if isinstance(output, str) else list(map(read, output)) for output in outputs]
+
+    def failed(self, result):
+        return [reply.startswith("Error ") for reply in self.replies(result)]  # it has no flag for that
+
+
+class LangChain:
+    adapter = langchain
+
+    def __init__(script, *calls):
+        class Scripted(GenericFakeChatModel):
+            def bind_tools(self, tools, **_):
+                functions = [convert_to_openai_tool(tool)["function"] for tool in tools]
+                script.offered = {f["name"]: (f.get("description"), f["parameters"]) for f in functions}
+                return self
+
+        requests = [{"name": name, "args": args, "id": str(n)} for n, (name, args) in enumerate(calls)]
+        script.model = Scripted(messages=iter([*(AIMessage("", tool_calls=[r]) for r in requests), "done"]))
+
+    async def run(self, tools):
+        return await create_agent(self.model, tools).ainvoke({"messages": ["go"]})
+
+    def replies(self, result):
+        contents = [each.content for each in result["messages"] if isinstance(each, ToolMessage)]
+        return [
+            each if isinstance(each, str) else [p.get("text") or base64.b64decode(p["base64"]) for p in each]
+            for each in contents
+        ]
+
+    def failed(self, result):
+        return [each.status == "error" for each in result["messages"] if isinstance(each, ToolMessage)]
+
+
+@pytest.fixture(params=[PydanticAI, OpenAIAgents, LangChain])
+def framework(request):
+    return request.param
+
+
+def converse(entry, script):
+    async def main():
+        async with cavetrio.open_sandbox(entry) as box:
+            return await script.run(script.adapter.as_tools(box))
+
+    return asyncio.run(main())
+
+
+def test_schemas_values_and_images_reach_the_model(framework, entry):
+    taken_names = {"config": "a", "name": "b", "run_manager": "c"}
+    script = framework(("word_count", {"text": "é b é"}), ("echo", taken_names), ("draw", {}))
+    counted, echoed, drawn = script.replies(converse(entry, script))
+    assert (counted, echoed) == ('{"é": 2, "b": 1}', "abc")
+    assert drawn == ["drawn\n\nFiles written: 'chart.png' (14 B)", PNG]
+    description, schema = script.offered["word_count"]
+    assert (description, schema["required"]) == ("Count the words of a text.", ["text"])
+    assert schema["properties"]["top"]["type"] == "integer"
+
+
+def test_the_run_goes_on_after_failures_that_the_model_can_read(framework, entry):
+    script = framework(*[("word_count", {"text": text}) for text in ("", 3, "", "a")])
+    result = converse(entry, script)
+    own, mistyped, _, good = script.replies(result)
+    assert own == "Error empty_text: nothing to count"
+    assert "text: expected string" in mistyped and mistyped.endswith("call it again.")
+    assert good == '{"a": 1}'
+    assert script.failed(result) == [True, True, True, False]
+
+
+def test_cancelling_the_run_kills_the_worker(framework, entry, marker):
+    async def main():
+        async with cavetrio.open_sandbox(entry) as box:
+            script = framework(("hang", {"marker": marker}))
+            run = asyncio.create_task(script.run(script.adapter.as_tools(box)))
+            await asyncio.to_thread(eventually, lambda: running(marker))
+            run.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await run
+            await asyncio.to_thread(eventually, lambda: not running(marker))
+            assert (await box.call("word_count", {"text": "a"})).value == {"a": 1}
+
+    asyncio.run(main())
+
+
+def test_a_closed_sandbox_fails_the_run(framework, entry):
+    async def main():
+        script = framework(("word_count", {"text": "a"}))
+        async with cavetrio.open_sandbox(entry) as box:
+            tools = script.adapter.as_tools(box)
+        await script.run(tools)
+
+    with pytest.raises((cavetrio.CallRefused, agents.UserError), match="cave_sandbox_closed"):
+        asyncio.run(main())
+
+
+def test_the_example_on_the_page_runs(framework, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "integrations.md").read_text(), re.DOTALL)
+    (code,) = (block for block in blocks if framework.adapter.__name__ in block)
+    monkeypatch.chdir(DOCS / "examples/integrations")
+    script = framework(("word_count", {"text": "a b a", "top": 1}))
+    names = {"model": script.model}
+    asyncio.run(eval(compile(code, "integrations.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
+    assert list(map(json.loads, script.replies(names["result"]))) == [{"a": 2}]
+
+
+def test_arguments_that_are_not_a_json_object_go_back_to_the_model(entry):
+    script = OpenAIAgents(("word_count", '{"text": '), ("word_count", "[1]"), ("report", ""))
+    broken, listed, empty = script.replies(converse(entry, script))
+    assert broken.startswith("Error cave_sandbox_request_invalid")
+    assert listed.startswith("Error cave_sandbox_request_invalid")
+    assert empty == "null"
+
+
+def test_a_blocking_sandbox_is_refused(entry):
+    with cavetrio.open_sandbox_sync(entry) as box, pytest.raises(TypeError, match="async with open_sandbox"):
+        langchain.as_tools(box)
+
+
+@pytest.mark.parametrize(
+    ("library", "extra"),
+    [("pydantic_ai", "pydantic-ai"), ("agents", "openai-agents"), ("langchain_core", "langchain")],
+)
+def test_a_missing_extra_is_named(library, extra):
+    code = (
+        f"import sys; sys.modules[{library!r}] = None; import cavetrio.integrations.{extra.replace('-', '_')}"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f"pip install 'cavetrio[{extra}]'" in done.stderr.splitlines()[-1]

@@ -1,0 +1,242 @@
+import base64
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters
+
+from tests.support import CLI, LEVEL, cli, descendants, eventually, running
+
+DOCS = Path(__file__).parents[2] / "docs"
+NAME_SELF_AND_HANG = "import ctypes, time; ctypes.CDLL(None).prctl(15, b'{}', 0, 0, 0); time.sleep(60)"
+
+
+class Connection:
+    """The SDK's client, on a thread of its own."""
+
+    def __init__(self, portal, client):
+        self.portal, self.client = portal, client
+
+    def tools(self):
+        return {tool.name: tool for tool in self.portal.call(self.client.list_tools).tools}
+
+    def start(self, tool, on_progress=None, /, **arguments):
+        return self.portal.start_task_soon(self.client.call_tool, tool, arguments, 60, on_progress)
+
+    def call(self, tool, on_progress=None, /, **arguments):
+        return self.start(tool, on_progress, **arguments).result()
+
+    def text(self, tool, /, *, is_error=False, **arguments):
+        result = self.call(tool, **arguments)
+        assert result.is_error == is_error, result
+        return result.content[0].text
+
+
+@contextmanager
+def connect(*arguments, mode="auto", cwd=None):
+    command = [*CLI[1:], *map(str, arguments)]
+    server = StdioServerParameters(command=CLI[0], args=command, env={"CAVETRIO_ISOLATION": LEVEL}, cwd=cwd)
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(Client(server, mode=mode)) as client,
+    ):
+        yield Connection(portal, client)
+
+
+@pytest.fixture(scope="module", params=["auto", "legacy"])
+def server(entry, request):
+    with connect("mcp", entry, "--python", "--commands", mode=request.param) as connection:
+        yield connection
+
+
+def test_tools_have_schemas_and_annotations(server):
+    tools = server.tools()
+    assert tools["word_count"].description == "Count the words of a text."
+    assert tools["word_count"].input_schema["required"] == ["text"]
+    assert tools["word_count"].output_schema["additionalProperties"] == {"type": "integer"}
+    assert tools["run_python"].input_schema["required"] == ["code"]
+    hints = {name: tool.annotations for name, tool in tools.items()}
+    assert hints["word_count"].read_only_hint
+    assert (hints["points"].read_only_hint, hints["points"].open_world_hint) == (False, False)
+    assert hints["echo"].open_world_hint and not hints["run_command"].read_only_hint
+
+
+def test_values_come_as_text_and_as_structured_content(server):
+    counted = server.call("word_count", text="a b a")
+    assert json.loads(counted.content[0].text) == counted.structured_content == {"a": 2, "b": 1}
+    assert server.call("points", count=2).structured_content == {"result": [{"x": 0}, {"x": 1}]}
+    assert server.call("evaluate", code="{'n': 10**30}").structured_content == {"n": 10**30}
+    assert server.text("echo", config="é" * 300_000) == "é" * 300_000
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "words"),
+    [
+        ("word_count", {"text": ""}, "Error empty_text: nothing to count"),
+        ("word_count", {"txet": "a"}, "Correct the arguments"),
+        ("word_cuont", {}, "word_count"),
+        ("evaluate", {"code": "1 / 0"}, "ZeroDivisionError: division by zero\n\nTraceback"),
+        ("evaluate", {"code": "__import__('os')._exit(3)"}, "exited with status 3"),
+        ("evaluate", {"code": "{'n': float('nan')}"}, '{"n": NaN}'),
+        ("evaluate", {"code": "{'n': chr(0xD800)}"}, "\\ud800"),
+        ("evaluate", {"code": "[1]"}, "did not return the object"),
+        ("run_python", {"code": "1 +"}, "SyntaxError"),
+        ("run_python", {"source": "1"}, "unknown field `source`"),
+        ("run_python", {"code": "1", "timeout": 1e6}, "above the policy's 30s"),
+        ("run_command", {"command": "echo oh >&2; exit 3"}, "exit code 3\n\nstderr:\noh"),
+        ("run_command", {"command": ["no-such-program"]}, "Check the name"),
+        ("run_command", {"command": []}, "cave_sandbox_request_invalid"),
+    ],
+)
+def test_a_failure_is_a_result_for_the_model(server, tool, arguments, words):
+    assert words in server.text(tool, is_error=True, **arguments)
+
+
+def test_a_refused_file_is_named(server, tmp_path):
+    (canary := tmp_path / "canary").write_text("private")
+    text = server.text("run_python", is_error=True, code=f"open({str(canary)!r}).read()")
+    assert f"refused:\n- read {str(canary)!r}" in text
+
+
+def test_python_and_commands_share_state_that_outlasts_a_limit(server):
+    assert server.text("run_python", code="total = 40") == "(no output)"
+    assert "exit code 0" in server.text("run_command", command="cat > in.txt", stdin="2")
+    text = server.text("run_python", is_error=True, code="total = 0\nwhile True: pass", timeout=0.05)
+    assert "cave_sandbox_timeout" in text and "variables are as they were" in text
+    code = "print('hi'); total + int(open('in.txt').read())"
+    assert server.text("run_python", code=code) == "42\n\nstdout:\nhi"
+
+
+def test_images_get_through(server):
+    image = server.call("draw").content[1]
+    assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", b"\x89PNG\r\n\x1a\npixels")
+    code = "class Photo:\n  def _repr_jpeg_(self): return b'\\xff\\xd8\\xff!'\nPhoto()"
+    image = server.call("run_python", code=code).content[1]
+    assert (image.mime_type, base64.b64decode(image.data)) == ("image/jpeg", b"\xff\xd8\xff!")
+
+
+def test_progress_gets_through_and_always_grows(server):
+    reports = []
+
+    async def on_progress(*report):
+        reports.append(report)
+
+    assert not server.call("report", on_progress).is_error
+    eventually(lambda: len(reports) == 4)
+    assert reports == [
+        (1, 2, "half"),
+        (1.001, None, "only words"),
+        (1.002, None, "odd \\ud800"),
+        (2, 2, None),
+    ]
+    result = server.call("run_python", on_progress, code="import cavetrio; cavetrio.progress(3, 4); 5")
+    eventually(lambda: reports[4:] == [(3, 4, None)])
+    assert result.content[0].text == "5"
+
+
+@pytest.mark.parametrize("tool", ["hang", "run_python", "run_command"])
+def test_cancelling_a_request_kills_its_worker(server, tool, marker):
+    server.call("run_python", code="kept = 1")
+    code = NAME_SELF_AND_HANG.format(marker)
+    arguments = {
+        "hang": {"marker": marker},
+        "run_python": {"code": f"kept = 2; {code}"},
+        "run_command": {"command": [sys.executable, "-c", code]},
+    }
+    request = server.start(tool, **arguments[tool])
+    eventually(lambda: running(marker))
+    assert server.text("word_count", text="meanwhile") == '{"meanwhile": 1}'
+    request.cancel()
+    eventually(lambda: not running(marker))
+    assert server.text("run_python", code="kept") == "1"
+
+
+def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(tmp_path):
+    (tmp_path / "repos/app").mkdir(parents=True)
+    (tmp_path / "policy.yaml").write_text("filesystem: {workspaces: [repos]}")
+    options = ("--policy", "policy.yaml", "--workspace", "repos/app", "--env", "WORD=hello")
+    with connect("mcp", *options, cwd=tmp_path) as server:
+        assert list(server.tools()) == ["run_python", "run_command"]
+        server.text("run_command", command="echo $WORD > out.txt")
+        assert (tmp_path / "repos/app/out.txt").read_text() == "hello\n"
+        before = set(descendants())
+        server.text("run_python", code="kept = 1")
+        copy = eventually(lambda: set(running("cavetrio-saved")) & set(descendants()) - before)
+        os.kill(max(copy), signal.SIGKILL)
+        server.text("run_python", is_error=True, code="import os; os._exit(0)")
+        assert "starts afresh" in server.text("run_python", is_error=True, code="kept")
+        assert server.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
+
+
+def test_the_configuration_on_the_page_works():
+    (text,) = re.findall(r"```json\n(.*?)```", (DOCS / "mcp.md").read_text(), re.DOTALL)
+    with connect(
+        *json.loads(text)["mcpServers"]["sandbox"]["args"], cwd=DOCS / "examples/integrations"
+    ) as server:
+        assert list(server.tools()) == ["word_count", "run_python"]
+        assert server.text("word_count", text="a b a", top=1) == '{"a": 2}'
+        assert "unknown_tool" in server.text("run_command", is_error=True, command="true")
+
+
+@pytest.mark.parametrize("ending", ["the client dies", "SIGTERM"])
+def test_nothing_is_left_running(entry, marker, ending):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+    step = {"name": "run_python", "arguments": {"code": NAME_SELF_AND_HANG.format(marker)}}
+    messages = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "hang", "arguments": {"marker": marker}}},
+        {"id": 3, "method": "tools/call", "params": step},
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*CLI, "mcp", entry, "--python"], text=True, **pipes) as server:
+        try:
+            lines = (json.dumps({"jsonrpc": "2.0", **each}) + "\r\n\r\n" for each in messages)
+            print("\ufeff", *lines, sep="", end="", file=server.stdin, flush=True)
+            eventually(lambda: len(running(marker)) == 2)
+            family = descendants(server.pid)
+            if ending == "SIGTERM":
+                server.send_signal(signal.SIGTERM)
+            else:
+                server.stdout.close()
+                server.stdin.close()
+            assert server.wait(20) == (143 if ending == "SIGTERM" else 0)
+        finally:
+            server.kill()
+        assert server.stderr.read() == ""
+    assert [pid for pid in family if Path(f"/proc/{pid}").exists()] == []
+
+
+def test_an_endless_message_ends_the_connection():
+    done = cli("mcp", input="x" * (65 << 20))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("cavetrio: cave_sandbox_input_limit")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--no-python", "--no-commands"], "nothing to serve"),
+        (["--workspace", "."], "workspace"),
+        (["clash.py", "--python"], "named run_python"),
+    ],
+)
+def test_a_bad_start_is_reported_to_the_user(tmp_path, arguments, words):
+    (tmp_path / "clash.py").write_text("import cavetrio\n@cavetrio.tool\ndef run_python(): pass")
+    done = cli("mcp", *arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['mcp'] = None; from cavetrio.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "mcp"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.endswith("pip install 'cavetrio[mcp]'\n")
