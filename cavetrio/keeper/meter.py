@@ -19,6 +19,7 @@ _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _KIB = 1024
 _BLOCK = 512
+_VAST = 4 << 30  # bytes of address space, whose page tables could take 8 MiB
 _ANONYMOUS = b" /dev/zero (deleted)\n"
 _WORTH_MEASURING = 1.1  # growth in resident memory, since its shares were last added up
 _DISK_NOISE = 1 << 20  # what others may free on the same filesystem while a call writes
@@ -40,6 +41,9 @@ class _Process:
             self.folder += "/task/" + os.listdir(self.folder + "/task")[-1]
             fields = _read_stat(self.folder)
         self.resident = int(fields[21]) * _PAGE
+        # Reading a vast reservation fills page tables and nothing else.
+        is_vast = int(fields[20]) > _VAST
+        self.page_tables = _KIB * proc_field(read_proc(self.folder + "/status"), b"VmPTE") if is_vast else 0
 
     def shares_memory(self, parent: _Process) -> bool:
         """True between a `vfork` and its `exec`."""
@@ -59,7 +63,7 @@ class _Process:
         except OSError:
             return 0, 0  # it has just ended
         private = proc_field(shares, b"Pss_Anon") + proc_field(shares, b"SwapPss")
-        return _KIB * private, _KIB * proc_field(shares, b"Pss_Shmem")
+        return _KIB * private + self.page_tables, _KIB * proc_field(shares, b"Pss_Shmem")
 
     def shared_mappings(self) -> dict[bytes, int]:
         """For each shared anonymous object, by inode, how far into it this process maps."""
@@ -168,7 +172,7 @@ class Meter:
 
     def _measure_memory(self, live: list[_Process], scratch_used: int) -> int:
         """Adding up shares walks every page table, so it waits until the answer could matter."""
-        resident = sum(process.resident for process in live)
+        resident = sum(process.resident + process.page_tables for process in live)
         # Shared pages that no page table shows, such as those filled by a child that has since ended, are
         # at most what the machine has gained, and at most what the tree's shared mappings can hold.
         gained = _machines_shared_memory() - self._shared_before - scratch_used

@@ -24,6 +24,7 @@ _NUMBERS = {
     "connect": (42, 203)[_COLUMN],
     "renameat2": (316, 276)[_COLUMN],
     "utimensat": (280, 88)[_COLUMN],
+    "mq_notify": (244, 184)[_COLUMN],
     "open_tree": 428,
     "move_mount": 429,
     "close_range": 436,

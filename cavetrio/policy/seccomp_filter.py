@@ -96,11 +96,12 @@ def _compile(
         number = SHARED_NUMBERS.get(name) or seccomp.resolve_syscall(token, name)
         if number < 0:  # it exists only on the other architecture
             continue
-        if name == "setns":  # a new worker joins its cell with it, and then loads worker_filter
-            if landlock_abi is None:
-                actions[name] = _ALLOW
-            else:
-                notified[number] = (name, "broker", errno.EPERM)
+        # How a new worker joins its cell. Containers would refuse `setns` before the keeper heard of it.
+        if name == "setns" and landlock_abi is None:  # the worker then loads worker_filter
+            actions[name] = _ALLOW
+            continue
+        if name == "mq_notify" and landlock_abi is not None:
+            notified[number] = (name, "broker", errno.EPERM)
             continue
         clauses = decisions.clauses(call)
         if landlock_abi is not None:

@@ -6,13 +6,15 @@ import os
 import sys
 
 from ..linux import capabilities, landlock, namespaces, processes, seccomp
+from ..linux.libc import syscall
 from ..wire.frames import CHANNEL
 
 
 class Cocoon:
     """Made in the template once the libraries are loaded. The big seccomp filter is inherited from there."""
 
-    def __init__(self, worker_filter: bytes) -> None:
+    def __init__(self, worker_filter: bytes, *, has_namespaces: bool) -> None:
+        self._join = namespaces.join if has_namespaces else _knock
         self._filter = worker_filter
         listed = map(int, os.listdir("/proc/self/fd"))
         self._of_libraries = [each for each in listed if each > CHANNEL and _is_open(each)]
@@ -22,9 +24,9 @@ class Cocoon:
         ruleset, channel, stdout, stderr, *cell = handles
         # A signal to a process group would cross pid namespaces, and reach the template and other workers.
         os.setsid()
-        # Joining takes capabilities, so it comes before they go. With no namespaces, the keeper answers it.
+        # Joining takes capabilities, so it comes before they go.
         for handle in cell:
-            namespaces.join(handle)
+            self._join(handle)
         os.chdir(workspace)
         capabilities.drop_all()
         landlock.enforce(ruleset)
@@ -41,6 +43,11 @@ class Cocoon:
             os.environ.update(environment)
             if tempfile := sys.modules.get("tempfile"):
                 tempfile.tempdir = None  # type: ignore[attr-defined]
+
+
+def _knock(door: int) -> None:
+    """The keeper answers this call itself, and marks us as that cell's."""
+    syscall("mq_notify", door, 0)
 
 
 def _is_open(descriptor: int) -> bool:

@@ -41,10 +41,11 @@ def main() -> NoReturn:
     failure = load()
     sys.stdout.flush()
     sys.stderr.flush()
-    cocoon = Cocoon(program["worker_filter"])
+    has_namespaces = program["level"] == "namespaces"
+    cocoon = Cocoon(program["worker_filter"], has_namespaces=has_namespaces)
     gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
     packets.send_bytes(control, failure or b"{}")
-    _fork_on_request(control, cocoon, serve, has_namespaces=program["level"] == "namespaces")
+    _fork_on_request(control, cocoon, serve, has_namespaces=has_namespaces)
 
 
 def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:

@@ -99,7 +99,7 @@ class _Landlock:
         return ward
 
     def _admit(self, call: Notification) -> None:
-        """A new worker joins its cell by calling `setns` on a descriptor of the cell's door."""
+        """A new worker joins its cell by calling `mq_notify`, which has no other use, on its door."""
         door = os.readlink(f"/proc/{call.thread}/fd/{call.arguments[0] & 0xFFFF_FFFF}")
         ward = next((each for each in list(self._wards.values()) if each.site.door == door), None)
         if not ward or not ward.link or processes.status_field(call.thread, b"PPid") != self._template:

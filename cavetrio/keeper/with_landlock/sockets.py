@@ -116,7 +116,11 @@ class Sockets:
         elif address.is_listed(self._blueprint):
             connector.connect_to_supervisor(call, self._ward, held, address)
         elif address.is_local:
-            self._connect_to_own_server(held, address.port)
+            try:
+                self._connect_to_own_server(held, address.port)
+            except ConnectionRefusedError:
+                self._ward.report(call, "connect", str(address))  # it may have meant the host's loopback
+                raise
         else:
             raise Refused(str(address))
         self._held.pop(name, None)

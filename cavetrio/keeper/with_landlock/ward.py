@@ -67,7 +67,7 @@ class LandlockWard(Ward):
             change_attribute(self._places, call, name, self._largest_file)
         elif name in ("socket", "bind", "listen"):
             getattr(self._sockets, "make" if name == "socket" else name)(call)
-        elif name == "setns" and self.link is None:
+        elif name == "mq_notify" and self.link is None:
             self._admit(call)
             call.answer()
         elif name in ("setsid", "setpgid") and not self.site.family.is_dying:

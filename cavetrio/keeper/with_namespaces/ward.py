@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import select
 import socket
 
 from ...linux import namespaces, network, processes
@@ -42,9 +44,19 @@ class NamespaceWard(Ward):
             elif is_tcp and not address.is_local:
                 raise Refused(str(address))
             else:
-                connector.connect(
-                    client.fileno(), address.raw
-                )  # within the cell's network, which leads nowhere
+                try:
+                    connector.connect(client.fileno(), address.raw)  # the cell's network leads nowhere
+                except (ConnectionRefusedError, BlockingIOError) as error:
+                    if is_tcp and (error.errno == errno.ECONNREFUSED or _has_failed(client)):
+                        self.report(call, "connect", str(address))  # it may have meant the host's loopback
+                    raise
+
+
+def _has_failed(client: socket.socket) -> bool:
+    """Without taking the error, which is for the worker to read."""
+    outcome = select.poll()
+    outcome.register(client, select.POLLERR)
+    return bool(outcome.poll(0))
 
 
 def _join_network_of(call: Notification) -> None:
