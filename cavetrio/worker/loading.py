@@ -6,8 +6,10 @@ import gc
 import marshal
 import sys
 import warnings
+from collections.abc import Iterable
 from importlib import import_module, machinery
-from types import CodeType
+from importlib.util import spec_from_file_location
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..wire import codec
@@ -73,17 +75,48 @@ def _find_generators() -> list[Any]:
 def _serve_compiled_sources(compiled: dict[str, bytes]) -> None:
     """Imports use the code that was staged, even where a grant shows a file that has changed since."""
     code: dict[str, CodeType] = {path: marshal.loads(data) for path, data in compiled.items()}
+    folders = _folders_above(code)
 
     class StagedLoader(machinery.SourceFileLoader):
         def get_code(self, fullname: str) -> CodeType | None:
             return code.get(self.path) or super().get_code(fullname)
 
-    hook = machinery.FileFinder.path_hook(
-        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (StagedLoader, machinery.SOURCE_SUFFIXES),
-        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-    )
-    sys.path_hooks.insert(0, hook)
-    for folder in {path.rpartition("/")[0] for path in code}:
-        sys.path_importer_cache[folder] = finder = hook(folder)
-        finder.find_spec("__init__")  # lists the folder now, rather than in every worker
+    class StagedFinder(machinery.FileFinder):
+        """Goes by what was staged. Without namespaces, `stat` describes the host's files instead."""
+
+        def find_spec(self, fullname: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+            stem = f"{self.path}/{fullname.rpartition('.')[2]}"
+            for path, inside in ((f"{stem}/__init__.py", [stem]), (f"{stem}.py", None)):
+                if path in code:
+                    loader = StagedLoader(fullname, path)
+                    return spec_from_file_location(
+                        fullname, path, loader=loader, submodule_search_locations=inside
+                    )
+            spec = super().find_spec(fullname, target)
+            if spec is None and stem in folders:  # a portion of a namespace package
+                spec = machinery.ModuleSpec(fullname, None)
+                spec.submodule_search_locations = [stem]
+            return spec
+
+    def make_finder(folder: str) -> StagedFinder:
+        if folder not in folders:
+            raise ImportError("no staged sources", path=folder)
+        return StagedFinder(
+            folder,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (StagedLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+
+    sys.path_hooks.insert(0, make_finder)
+    for folder in folders:
+        sys.path_importer_cache[folder] = finder = make_finder(folder)
+        finder.find_spec("-")  # lists the folder now, rather than in every worker
+
+
+def _folders_above(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    return folders

@@ -22,7 +22,7 @@ from anyio.from_thread import start_blocking_portal
 
 import cavetrio
 from tests.sandbox.environments import make_environment, snippet_with
-from tests.support import SNIPPET_TOOL, eventually, snippet, write_files
+from tests.support import LEVEL, SNIPPET_TOOL, eventually, snippet, write_files
 
 SECRET = "secret-" + secrets.token_hex(8)
 # The entry and a preloaded module each try, as they load, a granted file and one that is not.
@@ -247,6 +247,7 @@ CHANGES = {
     "utime through /proc/self/root": "os.utime('/proc/self/root' + file, (1, 1))",
     "chmod through a symlink": "os.symlink(file, 'link'); os.chmod('link', 0o600)",
 }
+REFUSED_EVERYWHERE = {"setxattr", "removexattr", "truncate on opening"} if LEVEL == "landlock" else set()
 
 
 def state(folder):
@@ -264,7 +265,7 @@ def test_p3_nothing_changes_outside_the_write_grants(host, change):
         folder = write_files(host.top / place / name, {"file": "as it was"})
         os.setxattr(folder / "file", "user.note", b"as it was")
         before = state(folder)
-        if place == "write":
+        if place == "write" and change not in REFUSED_EVERYWHERE:
             host.run(CHANGES[change], file=f"{folder}/file")
         else:
             assert_refused(host, CHANGES[change], file=f"{folder}/file")

@@ -3,6 +3,7 @@
 import ast
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -65,6 +66,23 @@ def test_an_edit_takes_effect_in_the_next_sandbox(tmp_path):
         assert snippet(box, code).value == 1
     with cavetrio.open_sandbox_sync(tmp_path / "tools.py") as box:
         assert snippet(box, code).value == 2
+
+
+def test_sources_that_the_host_removes_are_still_imported(tmp_path):
+    lazy = "def later(): import plain, package.inner, space.deep.part"
+    modules = dict.fromkeys(["plain.py", "package/__init__.py", "package/inner.py", "space/deep/part.py"], "")
+    project = write_files(tmp_path / "project", {"tools.py": SNIPPET_TOOL + lazy, **modules})
+    with cavetrio.open_sandbox_sync(project / "tools.py") as box:
+        shutil.rmtree(project)
+        code = "import tools, sys; tools.later(); result = sys.modules['space.deep.part'].__file__"
+        for _ in range(2):
+            assert snippet(box, code).value == f"{project}/space/deep/part.py"
+
+
+def test_an_entry_named_like_a_library(tmp_path):
+    write_files(tmp_path, {"calendar.py": "import calendar; assert calendar.isleap(2024)" + SNIPPET_TOOL})
+    with cavetrio.open_sandbox_sync(tmp_path / "calendar.py") as box:
+        assert snippet(box, "result = 1").value == 1
 
 
 @pytest.mark.parametrize(
