@@ -21,7 +21,7 @@ import select
 import socket
 import time
 
-from ..linux.processes import read_proc
+from ..linux.processes import open_pidfd, read_proc
 from ..wire import layout, packets
 from .meter import Meter
 
@@ -149,7 +149,7 @@ class Cell:
         figures = self._meter.figures
         self._spared = self._kill(spare_copy=True)
         self._has_killed = False
-        self._send(("rolled back", *figures), [os.pidfd_open(self._spared)] if self._spared else [])
+        self._send(("rolled back", *figures), [open_pidfd(self._spared)] if self._spared else [])
 
     def _end_call(self, *, measure: bool) -> None:
         if measure:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         host_folders: list[str]  # what a call can fill on the host's disks
 
         def handles(self) -> list[int]:
-            """A pidfd whose exit means that the cell's processes are gone, the name server, what workers join."""
+            """A pidfd that outlasts all the cell's processes, the name server, and what workers join."""
 
         def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
             """A worker's Landlock layer, which holds while these folders keep these modification times."""

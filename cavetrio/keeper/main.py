@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 
+from ..linux.processes import open_pidfd
 from ..wire import packets
 from .launch import become_template
 from .level import fork, run_and_exit
@@ -65,7 +66,7 @@ def _serve(level: Level, blueprint: Blueprint, lifeline: socket.socket, host: in
         level.adopt_template(template)
         _, (listener,) = packets.receive(ours)
     referee = Referee(level, blueprint, listener, template, lifeline)
-    template_exit = os.pidfd_open(template)
+    template_exit = open_pidfd(template)
     events = select.epoll()
     for descriptor in (lifeline.fileno(), listener, host, template_exit, *level.watched):
         events.register(descriptor, select.EPOLLIN)

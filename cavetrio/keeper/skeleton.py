@@ -1,4 +1,4 @@
-"""Writes the sandbox's own files: the staged sources, a small /etc, and the folders that lead to the grants."""
+"""Writes the sandbox's own files: the staged sources, a small /etc, and the folders above the grants."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class Ward:
         raise NotImplementedError
 
     def broker(self, call: Notification, name: str) -> None:
-        """Answer a call that only this level refers to the keeper, or raise the OSError that it should get."""
+        """Answer a call that only this level refers to the keeper, or raise its OSError."""
         raise NotImplementedError
 
     def start_connecting(self, call: Notification) -> None:

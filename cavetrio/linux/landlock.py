@@ -7,6 +7,8 @@ import stat
 import struct
 
 from .libc import syscall
+from .paths import locate_exactly
+from .processes import Descriptor
 
 EXECUTE = 1 << 0
 WRITE_FILE = 1 << 1
@@ -51,13 +53,25 @@ def make_ruleset(abi: int, rules: list[tuple[str, int]]) -> int:
     scopes = _SIGNALS_AND_ABSTRACT_SOCKETS if abi >= _FIRST_SCOPED_ABI else 0
     attributes = struct.pack("3Q", handled, 0, scopes)
     ruleset = syscall("landlock_create_ruleset", attributes, len(attributes), 0)
-    for path, rights in rules:
-        target = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        with Descriptor("/") as root:
+            for path, rights in rules:
+                _add_rule(ruleset, root, path, rights & handled)
+    except BaseException:
+        os.close(ruleset)
+        raise
+    return ruleset
+
+
+def _add_rule(ruleset: int, root: int, path: str, rights: int) -> None:
+    try:
+        found = locate_exactly(root, path, link=True)  # a symlink on the way could lead the rule anywhere
+    except FileNotFoundError:
+        return  # it has just gone, and so has no rights
+    with Descriptor(found) as target:
         if not stat.S_ISDIR(os.fstat(target).st_mode):
             rights &= _FOR_FILES
-        syscall("landlock_add_rule", ruleset, _PATH_BENEATH, struct.pack("=Qi", rights & handled, target), 0)
-        os.close(target)
-    return ruleset
+        syscall("landlock_add_rule", ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, target), 0)
 
 
 def enforce(ruleset: int) -> None:

@@ -10,6 +10,8 @@ from .libc import syscall
 
 _LAST_DESCRIPTOR = 0xFFFF_FFFF
 _SAME_MEMORY = 1
+_SIGKILL = 9
+_CLOSE_ON_EXEC = 1
 
 
 class Descriptor(int):
@@ -23,6 +25,22 @@ class Descriptor(int):
 
     def __exit__(self, *_: object) -> None:
         os.close(self)
+
+
+# Portable builds of Python, such as conda's and uv's, have no binding for these three.
+def open_pidfd(pid: int) -> int:
+    return syscall("pidfd_open", pid, 0)
+
+
+def kill_by_pidfd(pidfd: int) -> None:
+    try:
+        syscall("pidfd_send_signal", pidfd, _SIGKILL, None, 0)
+    except ProcessLookupError:
+        return
+
+
+def memory_file(name: str) -> int:
+    return syscall("memfd_create", name.encode(), _CLOSE_ON_EXEC)
 
 
 def read_proc(path: str) -> bytes:
@@ -50,7 +68,7 @@ def read_memory(thread: int, address: int, size: int) -> bytes:
 
 
 def borrow_descriptor(process: int, descriptor: int) -> int:
-    with Descriptor(os.pidfd_open(process)) as handle:
+    with Descriptor(open_pidfd(process)) as handle:
         return syscall("pidfd_getfd", handle, descriptor & _LAST_DESCRIPTOR, 0)
 
 
@@ -70,7 +88,7 @@ def send_signal(pid: int, number: int) -> bool:
 def wait_for_exit(pid: int) -> None:
     """It need not be our child, and is not reaped."""
     try:
-        process = os.pidfd_open(pid)
+        process = open_pidfd(pid)
     except OSError as error:
         if error.errno in (errno.ESRCH, errno.ENOENT, errno.EINVAL):  # by kernel version: it has gone
             return

@@ -43,8 +43,8 @@ _import_lock = threading.Lock()
 class Filter:
     """A program, and for each number that it sends to the keeper, the call's name, kind and errno.
 
-    The kinds are "syscall" (refuse it), "connect", "fork", "exec", "watch" and "broker". A number that is not in
-    `notified` is an unknown call, and gets ENOSYS.
+    The kinds are "syscall" (refuse it), "connect", "fork", "exec", "watch" and "broker". A number that
+    is not in `notified` is an unknown call, and gets ENOSYS.
     """
 
     program: bytes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..errors import WorkerFailed
-from ..linux.processes import proc_field, read_proc
+from ..linux.processes import kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
 from .keeper import Keeper, link_pair
@@ -79,8 +78,7 @@ class Worker:
 
     def kill(self) -> None:
         assert self._handle is not None
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+        kill_by_pidfd(self._handle)
 
     @property
     def descriptors(self) -> tuple[int, ...]:
@@ -124,7 +122,7 @@ class Cell:
         self._folder_times: list[tuple[str, int]] = []
         self._renewed: list[int] = []  # the Landlock ruleset, and the scratch workspace
         self._setting: dict[str, Any] = {}
-        self.is_new = True  # no call has had it yet
+        self._has_failed = False
 
     async def open(self, view: View, borrowed: Sequence[int]) -> None:
         keep = self._resources
@@ -144,6 +142,10 @@ class Cell:
         for each in (self.link, self.gate, self.name_server):
             self.watch(each.fileno())
         await self._until_ready()
+
+    @property
+    def _is_thread(self) -> bool:
+        return len(self._to_join) == 1  # a door, in place of namespaces
 
     @property
     def scratch(self) -> int:
@@ -189,9 +191,11 @@ class Cell:
 
     def receive_nowait(self) -> tuple[tuple[Any, ...], list[int]]:
         try:
-            return packets.receive(self.link)
+            message, descriptors = packets.receive(self.link)
         except EOFError:
             raise CellGone from None
+        self._has_failed |= message[0] == "failed"
+        return message, descriptors
 
     async def _receive(self) -> tuple[tuple[Any, ...], list[int]]:
         while True:
@@ -223,7 +227,10 @@ class Cell:
         try:
             return (await self.ask("end", measure, until="ended"))[0]
         except CellGone:
-            await trio.lowlevel.wait_readable(self._process)  # once that has exited, so have all the rest
+            # A cell that is a thread kills its processes before it reports a failure. Otherwise they have
+            # all gone once this process has.
+            if not (self._has_failed and self._is_thread):
+                await trio.lowlevel.wait_readable(self._process)
             return []
 
     def replace_worker(self, process: int) -> socket.socket:

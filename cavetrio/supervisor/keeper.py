@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..errors import IsolationError, SandboxError, WorkerFailed
+from ..linux.processes import kill_by_pidfd, open_pidfd
 from ..policy.blueprints import PACKAGE_PARENT, loader_environment, start_command
 from ..staging import find_interpreter
 from ..wire import codec, packets
@@ -41,7 +41,7 @@ class Keeper:
             self._lifeline, theirs = link_pair()
             on_failure.enter_context(self._lifeline)
             always.enter_context(theirs)
-            host = os.pidfd_open(os.getpid())
+            host = open_pidfd(os.getpid())
             always.callback(os.close, host)
             paths = [PACKAGE_PARENT, *find_interpreter().library_paths]
             command = start_command(sys.executable, "-IS", "cavetrio.keeper.main", paths)
@@ -57,7 +57,7 @@ class Keeper:
             )
             on_failure.enter_context(self._process)
             on_failure.callback(self._process.kill)
-            self._handle = os.pidfd_open(self._process.pid)
+            self._handle = open_pidfd(self._process.pid)
             on_failure.pop_all()
         self._control: socket.socket | None = None
         self._turn = trio.Lock()
@@ -142,8 +142,7 @@ class Keeper:
                 self._lifeline.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork holds it
             with trio.move_on_after(_EXIT_PATIENCE):
                 await self.wait()
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+            kill_by_pidfd(self._handle)
             await self.wait()
         with self._process:  # reaps it and closes its stderr
             os.close(self._handle)

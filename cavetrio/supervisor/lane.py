@@ -137,7 +137,7 @@ class Lane:
         raise CallRefused("cave_sandbox_guard_unsettled", message, "Try again once they have settled.")
 
     async def _take_from(self, pool: Pool, place: _Place, masks: list[Masks]) -> Cell | None:
-        """None if the files changed while the cell's mounts were made, as those may then miss one."""
+        """None if the files changed while the cell was prepared, as its mounts or rules may then miss one."""
         try:
             cell = await pool.take()
         except PoolClosed:
@@ -148,7 +148,7 @@ class Lane:
             return None
         is_right = False
         try:
-            is_right = not (cell.is_new and masks) or await self._current_masks(place) is masks
+            is_right = not masks or await self._current_masks(place) is masks
         finally:
             if not is_right:
                 pool.close()

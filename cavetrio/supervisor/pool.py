@@ -84,7 +84,6 @@ class Pool:
     def release(self, cell: Cell) -> None:
         """Take back a cell in which nothing can run any more."""
         self.users -= 1
-        cell.is_new = False
         if self._is_closed:
             self._discard(cell)
         else:

@@ -10,6 +10,8 @@ import os
 import struct
 from _socket import CMSG_SPACE, MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_NOSIGNAL, SCM_RIGHTS, SOL_SOCKET
 
+from ..linux.processes import memory_file
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
@@ -48,7 +50,7 @@ def send(link: socket, message: tuple[Any, ...], descriptors: Sequence[int] = ()
     if len(data) <= _LARGEST_INLINE:
         send_bytes(link, data, descriptors, flags)
         return
-    with open(os.memfd_create("packet"), "wb") as file:
+    with open(memory_file("packet"), "wb") as file:
         file.write(data)
         file.flush()
         send_bytes(link, _IN_FILE, [*descriptors, file.fileno()], flags)

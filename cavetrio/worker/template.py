@@ -12,6 +12,7 @@ import sys
 from _socket import socket
 
 from ..linux import namespaces
+from ..linux.processes import open_pidfd
 from ..wire import packets
 from ..wire.frames import CHANNEL, EXIT_REPORT
 from .confine import Cocoon
@@ -88,7 +89,7 @@ def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve, *, has_names
             if pid is None:
                 report.close()
                 continue
-            handle = os.pidfd_open(pid)
+            handle = open_pidfd(pid)
             workers[handle] = (pid, report)
             events.register(handle, select.POLLIN)
             _tell(report, b"+", [handle])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import errno
 import itertools
 import os
@@ -10,6 +11,7 @@ import resource
 import socket
 
 from ...linux import capabilities, prctl, processes
+from ...linux.processes import open_pidfd
 from ..cell import Cell
 from ..level import fork, report_failure
 from ..skeleton import write_skeleton
@@ -34,7 +36,7 @@ def run(
     # What the keeper does for a worker, it must do with no more rights than the worker has.
     capabilities.give_up()
     base = make_base(blueprint)
-    warden = os.pidfd_open(os.getpid())
+    warden = open_pidfd(os.getpid())
 
     def keep() -> None:
         with _Sweeper(base):
@@ -111,24 +113,21 @@ class _Landlock:
         _thread.start_new_thread(self._run_cell, (view, link, gate, borrowed))
 
     def _run_cell(self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None) -> None:
-        site = None
+        site, failure = None, None
         try:
             site = self._make_site(view, link, gate, borrowed)
             Cell(site, self._blueprint, view, link).serve()
-        except ConnectionError:
-            pass  # the supervisor has hung up
         except Exception as error:
-            if site and site.is_announced:
-                os._exit(
-                    1
-                )  # the supervisor takes the keeper's end as proof that the cell's processes are gone
-            report_failure(link, error)
-        finally:
+            failure = error
+        try:
             if site:
                 site.close()
                 del self._wards[site.family.mark]
-            link.close()
-            gate.close()
+        except Exception:
+            os._exit(1)  # the process above us sweeps up
+        with link, gate, contextlib.suppress(OSError):  # the supervisor may have hung up
+            if failure:
+                report_failure(link, failure)  # only now, as it means that the cell's processes are gone
 
 
 def _leave() -> None:

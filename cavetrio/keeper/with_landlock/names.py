@@ -59,6 +59,8 @@ def change_name(places: Places, call: Notification, name: str) -> None:
             raise OSError(errno.EBUSY, "a rule depends on it")
         places.check(real, writing=True)
         places.check(os.path.dirname(real), writing=True)
+    if len({*map(os.path.dirname, reals)}) > 1 and any(map(places.territory.carries_an_exception, reals)):
+        raise OSError(errno.EXDEV, "it holds a hidden or read-only file")
     call.check_waiting()
     if len(reals) == 2:
         _move_or_link(twin, reals[0], reals[1], last)

@@ -29,7 +29,6 @@ class LandlockSite:
     ) -> None:
         self.family = Family(mark)
         self.processes, self.kill, self.reap = self.family.processes, self.family.kill, self.family.reap
-        self.is_announced = False
         self.on_renewal: Callable[[], None] = lambda: None
         self.skeleton = base + "/skeleton"
         self.door = f"{base}/{mark % 1_000_000:x}"  # short, as a socket's path has room for 107 bytes
@@ -67,7 +66,6 @@ class LandlockSite:
     def handles(self) -> list[int]:
         name_server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         name_server.bind(self.name_server)
-        self.is_announced = True
         return [os.dup(self._warden), name_server.detach(), os.open(self.door, os.O_PATH)]
 
     def lend(self) -> int:

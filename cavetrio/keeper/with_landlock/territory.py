@@ -57,16 +57,18 @@ class Territory:
         self._modes |= dict.fromkeys(view["read_only"], "read") | dict.fromkeys(view["writable"], "write")
         self._modes |= dict.fromkeys(hidden, "hidden")
         exceptions = [path for path, mode in self._modes.items() if mode != "write"]
-        # Moved, any of these would take an exception to where a rule or a later call has no such thing.
-        self._fixed = {*self._modes, *view["pinned"], *_above([*exceptions, *view["pinned"]])}
-        spoilt = {*exceptions, *_above([*exceptions, *view["pinned"]])}
+        self._fixed = {*self._modes, *view["pinned"], *_above(self._roots)}
+        # Moved into another folder, one of these could take an exception to where a rule covers it.
+        self._carriers = _above([*exceptions, *view["pinned"]])
+        spoilt = {*exceptions, *self._carriers}
         self._guarded = {path for path, mode in self._roots.items() if mode == "write" and path in spoilt}
         # By identity too, in case the host or another sandbox moves one while a call runs.
         self._moved: dict[tuple[int, int] | None, str] = {}
         for path in (*view["read_only"], *hidden):
             status = os.lstat(path)  # one that has gone fails the cell, and the supervisor looks again
             self._moved[status.st_dev, status.st_ino] = self._modes[path]
-        self._fixed_identities = {_identity(path) for path in self._fixed} - {None} if self._moved else set()
+        self._fixed_identities = {*map(_identity, self._fixed)} - {None} if self._moved else set()
+        self._carrier_identities = {*map(_identity, self._carriers)} - {None} if self._moved else set()
         self.helps_to_read = bool(hidden)
         self.helps_to_write = bool(self._guarded)
 
@@ -89,6 +91,9 @@ class Territory:
 
     def is_fixed(self, real: str) -> bool:
         return real in self._fixed or _identity(real) in self._fixed_identities
+
+    def carries_an_exception(self, real: str) -> bool:
+        return real in self._carriers or _identity(real) in self._carrier_identities
 
     def is_left_to_landlock(self, real: str, *, writing: bool) -> bool:
         return self._split.isdisjoint(lineage(real)) and not (
@@ -113,7 +118,7 @@ class Territory:
         return make_ruleset(self._blueprint, rules, plain=[], for_template=False), folder_times
 
     def template_ruleset(self) -> int:
-        """Workers inherit it, so it allows all that any of them may do. The keeper holds the template to less."""
+        """Workers inherit it, so it allows all that any may do. The keeper holds the template to less."""
         rules = [(path, RIGHTS[mode]) for path, mode in self._blueprint["binds"] if mode != "staged"]
         # The whole temporary folder, as a session's commands work in the scratch space of another keeper.
         parents = filter(os.path.isdir, map(os.path.realpath, self._blueprint["temporary_folders"]))

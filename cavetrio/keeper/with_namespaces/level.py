@@ -7,6 +7,7 @@ import socket
 
 from ...linux import capabilities, namespaces, prctl, processes
 from ...linux.landlock import DEVICE, WRITE
+from ...linux.processes import open_pidfd
 from ...wire import layout, packets
 from ..cell import Cell
 from ..level import fork
@@ -95,6 +96,6 @@ class _Namespaces:
         namespaces.join(self._own_pids)
         packets.close_all(lent)
         self._wards[namespace] = NamespaceWard(self._blueprint, link, gate)
-        handle = os.pidfd_open(pid)
+        handle = open_pidfd(pid)
         self.watched[handle] = bury_cell
         return handle

@@ -8,6 +8,7 @@ import socket
 
 from ...linux import namespaces, network, processes
 from ...linux.landlock import DEVICE, READ, READ_FOLDER, WRITE
+from ...linux.processes import open_pidfd
 from ...wire import layout
 from ..level import binds_of
 from ..rights import RIGHTS, make_ruleset
@@ -46,7 +47,7 @@ class NamespaceSite:
         name_server.bind(("127.0.0.1", 53))
         # Pid 1 is the last of its namespace to go.
         return [
-            os.pidfd_open(1),
+            open_pidfd(1),
             name_server.detach(),
             *map(namespaces.open_own, ("pid", "mnt", "net", "ipc")),
         ]
