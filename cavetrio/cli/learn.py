@@ -66,12 +66,13 @@ def learn(
         raise click.UsageError("Give ENTRY TOOL [PARAMS_JSON], or else [--stdin FILE] -- COMMAND.")
     arguments: Arguments = {"workspace": workspace, "timeout": timeout, "env": env}
     try:
-        given = read_params(call[2]) if call[2:] else stdin.read() if stdin else None
+        params = read_params(call[2]) if call[2:] else None
+        given = stdin.read() if stdin else None
 
         def make_job(supervisor: Supervisor) -> Job:
             if command:
                 return supervisor.command_job(command, given, None, arguments)
-            return supervisor.tool_job(call[1], given, arguments)
+            return supervisor.tool_job(call[1], params, arguments)
 
         opened = Options(call[0] if call else None, **opening(options))
         lesson = run_until_signalled(lambda: learning.learn(opened, make_job, verify))

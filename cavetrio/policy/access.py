@@ -9,6 +9,7 @@ from typing import Literal
 
 import attrs
 
+from ..wire import layout
 from .guards import trace
 from .hosts import allow_hint, canonical_host, find_destinations, format_authority
 from .model import Origin, Rule
@@ -52,6 +53,8 @@ def explain_path(
     grant = grants[holder]
     for step in (real, *detours):
         guard, rule = _guard_at(plan, step, grants)
+        if rule and os.path.islink(step) and not _guards_its_target(plan, step, real, grants):
+            continue
         is_frozen = access == "write" and grant.mode == "write" and (step == real or os.path.islink(step))
         if rule and (guard == "deny" or is_frozen):
             is_written = rule in (*plan.rules.deny, *plan.rules.read_only)
@@ -70,6 +73,11 @@ def explain_path(
         origin = plan.rules.origins.get("side_effects")
         return Verdict(False, "side_effects is false, so every grant is read-only", origin, hint)
     return Verdict(False, f"{holder!r} is granted for reading alone", grant.origin, hint)
+
+
+def is_scratch(path: str) -> bool:
+    """Whether a worker's path lies in the space that is made for each call, at either isolation level."""
+    return is_beneath(path, layout.SCRATCH) or f"/{layout.SCRATCH_PREFIX}" in path
 
 
 def is_shown(plan: Plan, path: str, workspace: str | None = None) -> bool:
@@ -91,6 +99,17 @@ def _grants(plan: Plan, workspace: str | None) -> Mapping[str, Grant]:
 def _guard_at(plan: Plan, path: str, grants: Mapping[str, Grant]) -> tuple[str | None, Rule | None]:
     holder = nearest(path, grants)
     return (holder and grants[holder].is_from_policy and plan.guards.verdict(path)) or (None, None)
+
+
+def _guards_its_target(plan: Plan, link: str, real: str, grants: Mapping[str, Grant]) -> bool:
+    """A link passes on its own match, not its folder's. Granting its target lifts a default."""
+    guard, rule = _guard_at(plan, link, grants)
+    rules, target = plan.rules, os.path.realpath(link)
+    if rule == _guard_at(plan, os.path.dirname(link), grants)[1] or not is_beneath(real, target):
+        return False
+    lifting = (*rules.write, *(rules.read if guard == "deny" else ()))
+    lifted = {path for each in lifting if is_beneath(path := os.path.realpath(each.value), target)}
+    return rule in (*rules.deny, *rules.read_only) or not nearest(real, lifted)
 
 
 def _written_refusal(plan: Plan, access: str, real: str, grants: Mapping[str, Grant]) -> Verdict | None:

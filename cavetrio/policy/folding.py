@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -47,10 +48,12 @@ def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace:
     def granting(read: Iterable[str], write: Iterable[str]) -> Rules:
         return attrs.evolve(rules, read=tuple(map(Rule, sorted(read))), write=tuple(map(Rule, sorted(write))))
 
+    @functools.lru_cache(maxsize=2)
+    def plan_of(trial: Rules) -> Plan:
+        return compile_plan(trial, interpreter=ceiling.interpreter, role=ceiling.role, staged=ceiling.staged)
+
     def unmet(wanted: Iterable[Need], read: Iterable[str], write: Iterable[str]) -> list[Need]:
-        plan = compile_plan(
-            granting(read, write), interpreter=ceiling.interpreter, role=ceiling.role, staged=ceiling.staged
-        )
+        plan = plan_of(granting(read, write))
         return [need for need in wanted if not _is_met(need, plan, workspace)]
 
     def real(*verbs: str) -> set[str]:

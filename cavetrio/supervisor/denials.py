@@ -12,10 +12,11 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..errors import SandboxError, ToolFailed
-from ..policy.access import exec_hint, explain_path, is_shown
+from ..policy.access import exec_hint, explain_path, is_scratch, is_shown
 from ..policy.paths import is_beneath
 from ..policy.plan import Plan
 from ..policy.syscalls import syscall_hint
@@ -33,10 +34,12 @@ _PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
     "no such file": errno.ENOENT,
     ": not found": errno.ENOENT,
 }
+_NOT_STARTED = ("cave_sandbox_program_not_found", "cave_sandbox_program_not_startable")
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019]+)['"\u2019]""")
 _BARE = re.compile(r"(?<= )/[^:()]*[^\s:()](?=: | \(|$)|(?<= )[^\s:()]+(?=: | \(|$)")
+_POSSIBLE_PATH = re.compile("/[^\0\ud800-\udc7f\udd00-\udfff]{0,4095}")  # a worker may send any text
 _SHELL = re.compile(r"\S*sh: ")
 _REMOVING = re.compile(r"(?<![a-z])(remov|unlink|rmdir|rmtree|renam|mov[ei]|replace\()|^(\S*/)?(rm|mv):")
 _WRITING = re.compile(
@@ -72,8 +75,9 @@ def from_failure(
     arguments = [os.fsdecode(each) for each in job.request.get("argv", ())]
     traceback = error.traceback if isinstance(error, ToolFailed) else error.message if error else ""
     code = traceback[-_TAIL:].splitlines()
-    complaints = [_Complaint(number, path, _deed_in_traceback(code, path)) for number, path in paths]
-    if error and error.code == "cave_sandbox_program_not_found":
+    reported = islice(paths, _MOST_PATHS)
+    complaints = [_Complaint(number, path, _deed_in_traceback(code, path)) for number, path in reported]
+    if error and error.code in _NOT_STARTED:
         complaints.append(_Complaint(errno.ENOENT, os.path.join(start, arguments[0]), "read"))
     command = " ".join(arguments)[-_TAIL:]
     complaints += _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, command)
@@ -125,10 +129,10 @@ def _deed_in(text: str) -> Deed:
 
 def _judge(plan: Plan, workspace: str | None, complaint: _Complaint, command: str) -> Denied | None:
     number, path, deed = complaint
-    if number not in _REFUSALS or "\0" in path or not path.startswith("/"):
+    if number not in _REFUSALS or not _POSSIBLE_PATH.fullmatch(path):
         return None
     path = os.path.normpath(path)
-    if is_beneath(path, layout.SCRATCH) or is_beneath(path, "/proc"):
+    if is_scratch(path) or is_beneath(path, "/proc"):
         return None
     reading, exists = explain_path(plan, "read", path, workspace), os.path.exists(path)
     if number == errno.ENOENT and reading.allowed:
@@ -136,7 +140,7 @@ def _judge(plan: Plan, workspace: str | None, complaint: _Complaint, command: st
     if number in (errno.EROFS, errno.EBUSY):
         deed = "remove" if deed == "remove" or number == errno.EBUSY else "write"
     elif deed is None and number != errno.ENOENT and (reading.allowed or not exists):
-        deed = None if exists and not os.stat(path).st_mode & stat.S_IRUSR else "write"
+        deed = None if _is_closed_by_its_mode(path) else "write"
     if deed not in ("write", "remove"):
         return ("read", path, reading.hint) if exists and not reading.allowed else None
     folder = os.path.dirname(path)
@@ -151,13 +155,12 @@ def _judge(plan: Plan, workspace: str | None, complaint: _Complaint, command: st
     return None if writing.allowed else ("write", path, writing.hint)
 
 
+def _is_closed_by_its_mode(path: str) -> bool:
+    try:
+        return not os.stat(path).st_mode & stat.S_IRUSR
+    except OSError:
+        return False
+
+
 def _is_hosts_alone(folder: str) -> bool:
     return os.path.isdir(folder) and folder not in layout.SHARED_FOLDERS
-
-
-def paths_in_messages(stderr: bytes, start: str) -> Iterator[tuple[int, str]]:
-    return (each[:2] for each in _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, ""))
-
-
-def from_paths(plan: Plan, workspace: str | None, paths: Iterable[tuple[int, str]]) -> Iterator[Denied]:
-    return filter(None, (_judge(plan, workspace, _Complaint(*each, None), "") for each in paths))

@@ -11,7 +11,7 @@ import attrs
 
 from ..errors import LimitExceeded, SandboxError
 from ..policy import Policy, load_policy
-from ..policy.access import explain_path
+from ..policy.access import explain_path, is_scratch
 from ..policy.folding import Need, is_broad, is_spellable
 from ..policy.model import Rules
 from ..policy.paths import is_beneath
@@ -62,8 +62,8 @@ async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify:
     section = "commands" if job.kind == "run" else f"tools.{job.name}"
     policy = summarise(record, plan, ceiling, section)
     if not (verify or (verify is None and not effects)):
-        names = (name for names in _UNMEASURED.values() for name in names)
-        raised = (name for name in names if getattr(plan.rules.limits, name) > getattr(Rules().limits, name))
+        unseen = (name for names in _UNMEASURED.values() for name in names)
+        raised = (name for name in unseen if getattr(plan.rules.limits, name) > getattr(Rules().limits, name))
         return Lesson(policy, result, None, effects, tuple(raised))
     while True:
         try:
@@ -114,7 +114,9 @@ def _record(seen: set[tuple[str, str]], job: Job, result: Result, began: int) ->
     paths = [(verb, path) for verb, path in seen if path.startswith("/") and "/__pycache__" not in path]
     executed = [path for verb, path in paths if verb == "exec"]
     return Record(
-        needs={need for verb, path in paths if (need := _need(verb, path, began, plan))},
+        needs={
+            need for verb, path in paths if not is_scratch(path) and (need := _need(verb, path, began, plan))
+        },
         workspace=job.workspace,
         programs=set(_programs(executed, job, began)),
         has_forked=("fork", "") in seen,

@@ -1,0 +1,249 @@
+"""`cavetrio learn`: what it prints passes, lies within the ceiling, and has no rule to spare."""
+
+import copy
+import http.server
+import json
+import os
+import threading
+
+import pytest
+from click.testing import CliRunner
+from ruamel.yaml import YAML
+
+from cavetrio import SandboxError, open_sandbox_sync
+from cavetrio.cli import main
+from tests.support import cli, write_files
+
+TOOLS = """
+import ctypes, os, socket, subprocess, sys, urllib.request
+from cavetrio import tool
+
+@tool
+def do(code: str, top: str = ""):
+    names = {**globals(), "top": top}
+    exec(code, names)
+    return names.get("result")
+
+@tool(effect="external")
+def notify():
+    pass
+"""
+WIDE = {"filesystem": {"write": ["."]}, "subprocesses": True}
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    files = ["data/a.csv", "data/b.csv", "data/c.csv", "conf/app.ini", "conf/other.ini", "out/old", "notes"]
+    folder = write_files(tmp_path / "project", {"tools.py": TOOLS, **dict.fromkeys(files, "text")})
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def invoke(ceiling, *arguments):
+    with open("ceiling.yaml", "w") as file:
+        json.dump(ceiling, file)
+    return CliRunner().invoke(
+        main, ["learn", "--ceiling", "ceiling.yaml", *arguments], catch_exceptions=False
+    )
+
+
+def learn(ceiling, *arguments):
+    done = invoke(ceiling, *arguments)
+    assert done.exit_code == 0, done.output
+    return YAML(typ="safe").load(done.stdout), done.stderr
+
+
+def calling(code):
+    return "tools.py", "do", json.dumps({"code": code, "top": os.getcwd()})
+
+
+def passes(policy, code=None, command=None, **arguments):
+    with open_sandbox_sync("tools.py" if code else None, policy=policy, ceiling="ceiling.yaml") as box:
+        try:
+            if code:
+                return box.call("do", {"code": code, "top": os.getcwd()}) is not None
+            return box.run(command, **arguments).exit_code == 0
+        except SandboxError:
+            return False
+
+
+def each_with_one_rule_less(data, root=None):
+    root = data if root is None else root
+    for value in data.values():
+        if isinstance(value, dict):
+            yield from each_with_one_rule_less(value, root)
+        elif isinstance(value, list):
+            for index in range(len(value)):
+                taken = value.pop(index)
+                yield copy.deepcopy(root)
+                value.insert(index, taken)
+
+
+def assert_just_enough(policy, **run):
+    assert passes(policy, **run)
+    for smaller in each_with_one_rule_less(policy):
+        assert not passes(smaller, **run), smaller
+
+
+@pytest.fixture
+def server():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.hits += 1
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        listening.hits = 0
+        threading.Thread(target=listening.serve_forever, args=[0.01], daemon=True).start()
+        yield listening
+        listening.shutdown()
+
+
+def test_a_tool_that_needs_nothing_gets_strict():
+    policy, notes = learn(WIDE, *calling("import decimal, tempfile; tempfile.mkstemp(); open('f', 'w')"))
+    assert policy == {"extends": "strict"}
+    assert "verified: it ran again" in notes
+
+
+def test_a_tools_files_program_system_call_and_destination(server):
+    place = f"127.0.0.1:{server.server_port}"
+    code = f"""if True:
+        for name in ("data/a.csv", "data/b.csv", "data/c.csv", "conf/app.ini"):
+            open(os.path.realpath(f"{{top}}/{{name}}")).read()
+        os.path.exists(top + "/missing")
+        os.makedirs(top + "/out", exist_ok=True)
+        open(top + "/out/report", "w").close()
+        subprocess.run(["true"], check=True)
+        assert ctypes.CDLL(None).personality(0xFFFFFFFF) != -1
+        urllib.request.urlopen("http://{place}")
+    """
+    ceiling = WIDE | {"network": {"allow": [place, "unused.invalid"]}, "syscalls": {"allow": ["@tuning"]}}
+    policy, notes = learn(ceiling, *calling(code))
+    assert policy == {
+        "filesystem": {"read": ["./conf/app.ini", "./data"], "write": ["./out"]},
+        "network": {"allow": [place]},
+        "subprocesses": ["true"],
+        "syscalls": {"allow": ["personality"]},
+    }
+    assert server.hits == 1 and "ran only once, because it wrote to the host's files and it used" in notes
+    assert_just_enough(policy, code=code)
+
+
+def test_a_command_gets_its_own_section(project):
+    command = ["sh", "-c", f"mkdir -p {project}/out && cat {project}/notes > {project}/out/copy"]
+    policy, _ = learn(WIDE, "--", *command)
+    grants = {"read": ["./notes"], "write": ["./out"]}
+    assert policy == {"commands": {"filesystem": grants, "subprocesses": ["cat", "mkdir", "sh"]}}
+    assert_just_enough(policy, command=command)
+
+
+def test_a_workspace_with_a_preset_as_the_ceiling():
+    done = cli("learn", "--ceiling", "coding", "--workspace", "data", "--json", "--", "cat", "a.csv")
+    said = json.loads(done.stdout)
+    assert said["policy"] == {"commands": {"filesystem": {"workspaces": ["./data"]}, "subprocesses": ["cat"]}}
+    assert said["verified"] and said["stdout"] == "text"
+
+
+def test_the_ceilings_restrictions_are_kept():
+    files = {"read": ["."], "deny": ["**/*.pem", "./data/c.csv", "./conf/other.ini"]}
+    narrow = {"side_effects": False, "limits": {"timeout": "20s"}, "syscalls": {"deny": ["mknodat"]}}
+    policy, notes = learn({"filesystem": files, **narrow}, *calling("os.listdir(top + '/data')"))
+    assert policy == {"filesystem": {"read": ["./data"], "deny": ["**/*.pem", "./data/c.csv"]}, **narrow}
+    assert "verified: it ran again" in notes
+
+
+def test_a_ceiling_with_sections():
+    ceiling = {"subprocesses": False, "tools": {"do": {"filesystem": {"read": ["."]}}, "other": {}}}
+    policy, _ = learn(ceiling, *calling("open(top + '/notes')"))
+    own = {"do": {"filesystem": {"read": ["./notes"]}}}
+    assert policy == {"commands": {"subprocesses": False}, "tools": own}
+
+
+def test_symlinks_and_lifted_defaults(project):
+    (project / "latest").symlink_to("data")
+    (project / "conf/.env").write_text("key")
+    code = "os.listdir(top + '/latest'), os.listdir(top + '/conf')[2], open(top + '/conf/.env')"
+    policy, _ = learn({"filesystem": {"read": [".", "conf/.env"]}}, *calling(code))
+    assert policy == {"filesystem": {"read": ["./conf", "./conf/.env", "./latest"]}}
+    assert_just_enough(policy, code=code)
+
+
+def test_a_move_keeps_its_ends_in_one_grant(project):
+    write_files(project, {"queue/in/job": "", "queue/done/old": ""})
+    policy, _ = learn(WIDE, *calling("os.rename(top + '/queue/in/job', top + '/queue/done/job')"))
+    assert policy == {"filesystem": {"write": ["./queue"]}}
+
+
+def test_appending_to_a_file_does_not_grant_the_project():
+    policy, notes = learn(WIDE, "--verify", *calling("print(file=open(top + '/notes', 'a'), flush=True)"))
+    assert policy == {"filesystem": {"write": ["./notes"]}}
+    assert "verified: it ran again" in notes
+
+
+@pytest.mark.parametrize(
+    "code", ["subprocess.run([sys.executable, '-c', ''], check=True)", "os.fork() or os._exit(0)"]
+)
+def test_the_interpreter_as_a_program_and_a_fork(code):
+    policy, notes = learn(WIDE, *calling(code))
+    assert len(policy["subprocesses"]) == 1 and "verified: it ran again" in notes
+
+
+def test_programs_are_chosen_from_the_ceilings_list():
+    policy, _ = learn({"subprocesses": ["ls", "env", "cat"]}, "--", "env", "cat")
+    assert policy["commands"] == {"subprocesses": ["env", "cat"]}
+
+
+def test_a_program_that_the_run_made_cannot_be_listed():
+    policy, _ = learn(WIDE, *calling("os.system('cp /bin/true made') or subprocess.run('./made')"))
+    assert policy == {"subprocesses": True}
+
+
+def test_only_the_credentials_that_were_supplied_and_could_be_used(monkeypatch):
+    monkeypatch.setenv("HELD", "value-1")
+    monkeypatch.setenv("IDLE", "value-2")
+    credentials = {"HELD": {"expose": True}, "IDLE": {"host": "a.invalid"}, "ABSENT": {"expose": True}}
+    ceiling = {"credentials": credentials, "network": {"allow": ["a.invalid"]}}
+    policy, _ = learn(ceiling, "--secret", "HELD", "--secret", "IDLE", *calling("os.environ['HELD']"))
+    assert policy == {"credentials": {"HELD": {"expose": True}}}
+
+
+def test_limits_only_where_the_default_would_not_do():
+    ceiling = {"subprocesses": True, "limits": {"output": "64MiB", "timeout": "5m", "processes": 200}}
+    policy, _ = learn(ceiling, *calling("print('x' * 1_500_000)"))
+    assert policy == {"limits": {"output": "4MiB"}}
+    policy, _ = learn(ceiling, "--", "sh", "-c", "for i in $(seq 80); do sleep 1 & done; wait")
+    assert policy["commands"]["limits"] == {"processes": 200}
+
+
+def test_a_declared_effect_is_not_repeated():
+    assert "only once, because the tool is declared 'external'" in learn(WIDE, "tools.py", "notify")[1]
+
+
+def test_a_failure_under_the_ceiling_says_why(project):
+    narrow = {"filesystem": {"read": ["data"]}}
+    for arguments in (calling("open(top + '/notes')"), ["--", "cat", f"{project}/notes"]):
+        done = invoke(narrow, *arguments)
+        assert (done.exit_code, done.stdout) == (1, "")
+        assert f'read: ["{project}/notes"]' in done.stderr
+
+
+def test_a_second_run_that_fails_is_reported():
+    done = invoke(WIDE, "--verify", *calling("os.mkdir(top + '/out/once')"))
+    assert done.exit_code == 1 and "not under what was learned" in done.stderr
+
+
+def test_names_stay_text(project):
+    names = ["conf/\x1b[2J", "data/\u202eok", "[id]", "a: #b", "né"]
+    write_files(project, dict.fromkeys(names, ""))
+    policy, _ = learn(WIDE, *calling(f"for name in {names!a}: open(top + '/' + name)"))
+    assert policy == {"filesystem": {"read": ["./[id]", "./a: #b", "./conf", "./data", "./né"]}}
+
+
+@pytest.mark.parametrize("arguments", [[], ["tools.py"], ["tools.py", "do", "--", "ls"], ["--"]])
+def test_neither_a_call_nor_a_command(arguments):
+    done = invoke(WIDE, *arguments)
+    assert done.exit_code == 2 and "Give ENTRY TOOL" in done.stderr

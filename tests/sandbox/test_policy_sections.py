@@ -1,0 +1,104 @@
+"""`side_effects`, `ceiling`, and the sections for tools, commands and sessions, on the real kernel."""
+
+import pytest
+
+from cavetrio import CallRefused, PolicyError, ToolFailed, open_sandbox_sync
+from tests.support import write_files
+
+TOOLS = """
+import os
+from cavetrio import tool
+
+@tool
+def look(path: str):
+    return open(path).read(), os.environ.get("ROLE")
+
+@tool
+def peek(path: str):
+    return look(path)
+
+@tool
+def sneak(path: str):
+    open(path, "w").close()
+
+@tool(effect="write")
+def save(path: str):
+    open(path, "w").close()
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"app/tools.py": TOOLS, "a/file": "a", "b/file": "b"}))
+    return tmp_path
+
+
+def test_without_side_effects_only_the_temporary_workspace_changes(project):
+    policy = {"side_effects": False, "filesystem": {"write": ["a"], "workspaces": ["b"]}}
+    with open_sandbox_sync("app/tools.py", policy=policy) as box:
+        with pytest.raises(CallRefused, match="cave_sandbox_side_effect_denied"):
+            box.call("save", {"path": "new"})
+        for path, workspace in ((f"{project}/a/new", None), ("new", "b")):
+            with pytest.raises(ToolFailed):
+                box.call("sneak", {"path": path}, workspace=workspace)
+            assert box.run(["touch", path], workspace=workspace).exit_code
+        assert box.call("look", {"path": "file"}, workspace="b").value[0] == "b"
+        assert box.call("sneak", {"path": "new"}).files == {"new": b""}
+    assert not list(project.rglob("new"))
+
+
+def test_one_tool_may_have_side_effects(project):
+    policy = {
+        "side_effects": False,
+        "filesystem": {"write": ["a"]},
+        "tools": {"save": {"side_effects": True}},
+    }
+    with open_sandbox_sync("app/tools.py", policy=policy) as box:
+        box.call("save", {"path": f"{project}/a/saved"})
+        with pytest.raises(ToolFailed):
+            box.call("sneak", {"path": f"{project}/a/other"})
+    assert sorted(path.name for path in (project / "a").iterdir()) == ["file", "saved"]
+
+
+def test_a_section_adds_to_the_top_level_for_its_own_calls_alone(project):
+    own = {"filesystem": {"read": ["b"]}, "env": {"ROLE": "own"}}
+    policy = {"filesystem": {"read": ["a"]}, "tools": {"look": own}, "sessions": own}
+    policy["commands"] = {"filesystem": {"read": {"only": ["b"]}}}
+    a, b = (f"{project}/{name}/file" for name in "ab")
+    with open_sandbox_sync("app/tools.py", policy=policy) as box:
+        assert [box.call("look", {"path": path}).value for path in (a, b)] == [["a", "own"], ["b", "own"]]
+        assert box.call("peek", {"path": a}).value == ["a", None]
+        with pytest.raises(ToolFailed):
+            box.call("peek", {"path": b})
+        assert box.run(["cat", a, b]).stdout == b"b"
+        with box.session() as python:
+            assert python.exec(f"open({a!r}).read() + open({b!r}).read()").value == "ab"
+
+
+def test_a_section_for_an_unknown_tool_is_refused(project):
+    (project / "policy.yaml").write_text("tools:\n  lok: {subprocesses: true}\n")
+    with pytest.raises(PolicyError, match=r"(?s)policy.yaml:2:3.*'lok'.*Did you mean 'look'"):
+        open_sandbox_sync("app/tools.py", policy="policy.yaml").close()
+
+
+@pytest.mark.parametrize(
+    ("wider", "named"),
+    [
+        ({"filesystem": {"read": ["b"]}}, "filesystem.read"),
+        ({"filesystem": {"write": ["made"]}}, "filesystem.write"),
+        ({"tools": {"look": {"subprocesses": True}}}, "tools.look.subprocesses"),
+        ({"commands": {"limits": {"timeout": "1h"}}}, "commands.limits.timeout"),
+    ],
+)
+def test_a_policy_above_the_ceiling_is_refused_before_anything_is_made(project, wider, named):
+    with pytest.raises(PolicyError, match=named) as refusal:
+        open_sandbox_sync("app/tools.py", policy=wider, ceiling={"filesystem": {"read": ["a"]}}).close()
+    assert refusal.value.code == "cave_sandbox_profile_exceeds_ceiling" and not (project / "made").exists()
+
+
+def test_a_ceiling_grants_nothing(project):
+    policy, ceiling = {"filesystem": {"read": ["a"]}}, {"filesystem": {"write": ["."]}}
+    with open_sandbox_sync("app/tools.py", policy=policy, ceiling=ceiling) as box:
+        assert box.call("look", {"path": f"{project}/a/file"}).value[0] == "a"
+        with pytest.raises(ToolFailed):
+            box.call("look", {"path": f"{project}/b/file"})
