@@ -88,6 +88,7 @@ def environment(search_path: tuple[str, ...]) -> dict[str, str]:
         "USER": USER,
         "LOGNAME": USER,
         "SHELL": "/bin/sh",
+        "GIT_CONFIG_SYSTEM": "/etc/gitconfig",
         "TAR_OPTIONS": "--no-same-owner",  # as root, tar would try, and a worker has no capability for it
         # Their checks for a newer version would show among every call's denials.
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",

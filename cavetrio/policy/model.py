@@ -30,6 +30,8 @@ class Rule:
 
     value: str
     origin: Origin = attrs.field(default=Origin(), eq=False)
+    # What a path was written relative to, so that a lock can be the same in every checkout.
+    anchor: Literal["", "folder", "home"] = attrs.field(default="", eq=False)
 
 
 @attrs.frozen

@@ -162,14 +162,20 @@ class Reader:
             case "syscall":
                 return entries.syscall(self, node)
             case "guard":
-                return Rule(values.pattern(node, self.folder), node.origin)
+                path = values.pattern(node, self.folder)
             case "glob":
-                return Rule(values.pattern(node, self.folder, anywhere=False), node.origin)
+                path = values.pattern(node, self.folder, anywhere=False)
             case "module":
                 return Rule(values.module(node), node.origin)
             case "program":
-                return Rule(values.program(node, self.folder), node.origin)
-        return Rule(values.path(node, self.folder), node.origin)
+                path = values.program(node, self.folder)
+            case _:
+                path = values.path(node, self.folder)
+        written = values.text(node, "a path")
+        is_unanchored = written.startswith(("/", "**/") if kind == "guard" else "/") or "/" not in path
+        return Rule(
+            path, node.origin, "" if is_unanchored else "home" if written.startswith("~") else "folder"
+        )
 
     def _variables(self, node: Node, section: Section) -> Callable[[Any], Any]:
         written = {}

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from ..errors import WorkerFailed
 from ..linux.processes import kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
-from .keeper import Keeper, link_pair
+from .keeper import FilesChanged, Keeper, link_pair
 
 if TYPE_CHECKING:
     from ..wire.blueprint import View
@@ -275,8 +274,7 @@ class Cell:
             if message[0] == word:
                 return message, handles
             if message[0] == "failed":
-                hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
-                raise WorkerFailed("cave_sandbox_failed", f"a cell could not be set up: {message[1]}", hint)
+                raise FilesChanged(message[1])
 
     @property
     def has_outdated_rules(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import subprocess
@@ -23,7 +24,19 @@ if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint, Program, View
 
 _LONGEST_REPORT = 1 << 17
+_ABOUT_A_PATH = ("FileNotFoundError", "NotADirectoryError", f"OSError: [Errno {errno.ELOOP}]")
 _EXIT_PATIENCE = 5.0
+
+
+class FilesChanged(WorkerFailed):
+    """The set-up failed on a path, which says nothing about what this host can do."""
+
+    def __init__(self, cause: str) -> None:
+        hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
+        super().__init__("cave_sandbox_failed", f"the sandbox's files could not be set up: {cause}", hint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerFailed, (self.code, self.message, self.hint)
 
 
 def link_pair() -> tuple[socket.socket, socket.socket]:
@@ -118,6 +131,8 @@ class Keeper:
         await self.wait()
         with suppress(EOFError, BlockingIOError):
             (kind, detail, *_), _ = packets.receive(self._lifeline)
+            if kind == "failed" and detail.startswith(_ABOUT_A_PATH):
+                return FilesChanged(detail)
             if kind == "failed":
                 return cannot_confine(detail)
             if not (noise := self._last_words()):

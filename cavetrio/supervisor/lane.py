@@ -16,7 +16,7 @@ from ..policy.blueprints import make_blueprint, make_program
 from ..policy.plan import Plan
 from . import endings
 from .cell import Cell
-from .keeper import Keeper, cannot_confine
+from .keeper import FilesChanged, Keeper, cannot_confine
 from .levels import LevelChoice
 from .pool import Pool, PoolClosed
 from .views import Watch, make_view
@@ -188,15 +188,20 @@ class Lane:
 
     async def _run_keeper(self, start: _Start, keeper: Keeper | None) -> None:
         try:
-            while start.keeper is None:
+            retries = 3
+            while True:
                 level, keeper = self._level.name, keeper or Keeper()
                 try:
                     await self._start_template(keeper, level)
-                    start.keeper = keeper
+                    break
                 except IsolationError as error:
                     self._level.rule_out(level, error)
-                    failed, keeper = keeper, None
-                    await failed.aclose()
+                except FilesChanged:
+                    if not (retries := retries - 1):
+                        raise
+                failed, keeper = keeper, None
+                await failed.aclose()
+            start.keeper = keeper
             self._level.settle()
             start.done.set()
             await start.keeper.wait()

@@ -90,7 +90,15 @@ class _Landlock:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
         site.family.admit(os.getpid())
         os.chdir(site.workspace)
-        return site.territory.template_ruleset(), site.environment
+        # Only `open` is redirected to the skeleton, and programs ask whether these files exist.
+        own = {
+            name: site.skeleton + path
+            for name, path in self._blueprint["environment"].items()
+            if path in self._blueprint["files"]
+            and path.startswith("/etc/")
+            and not site.territory.is_granted(path)
+        }
+        return site.territory.template_ruleset(), own | site.environment
 
     def adopt_template(self, pid: int) -> None:
         self._template = pid

@@ -47,7 +47,7 @@ class LandlockSite:
             for name, variable in _FOLDERS.items()
             if variable and blueprint["environment"][variable] == _DEFAULTS[variable]
         }
-        self.territory = Territory(blueprint, view, self._folders)
+        self.territory = Territory(blueprint, view, self._folders, self.skeleton)
         self.ruleset = self.territory.ruleset
         self.host_folders = [
             self.folder,

@@ -38,11 +38,12 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 class Territory:
-    def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str]) -> None:
+    def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str], skeleton: str) -> None:
         self._blueprint = blueprint
         binds = binds_of(blueprint, view)
         self._roots = {path: mode for path, mode in binds.items() if mode != "staged"}
         self._roots |= dict.fromkeys(own_folders, "write")
+        self._roots[skeleton] = "read"
         self._shielded = {path for path, mode in binds.items() if mode == "staged"}
         hidden = [*view["hidden"], *self._shielded]
         self._above_hidden = _above(hidden)

@@ -14,7 +14,7 @@ from ..level import fork
 from ..rights import make_ruleset
 from . import root
 from .scratch import Scratch
-from .site import NamespaceSite
+from .site import NamespaceSite, prepare_network
 from .ward import NamespaceWard
 
 TYPE_CHECKING = False
@@ -52,6 +52,7 @@ class _Namespaces:
     def __init__(self, blueprint: Blueprint, view: View) -> None:
         prctl.die_with_parent()
         root.build_skeleton(blueprint)
+        prepare_network()  # as each cell will: a host that refuses it must be found out now
         self.watched: dict[int, Callable[[], None]] = {}
         self._blueprint = blueprint
         self._templates_view = view

@@ -96,11 +96,16 @@ def _check_own_namespace() -> None:
         raise RuntimeError("only pid 1 of a cell's own namespace may signal every process")
 
 
-def _tune_namespaces(most_tasks: int) -> None:
-    """Each of these settings belongs to one of the cell's own namespaces."""
+def prepare_network() -> None:
+    """In a network namespace that we have made."""
     network.raise_loopback()
     # Otherwise one call's closed connections would hold their ports against the next.
     namespaces.write_setting("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
+
+
+def _tune_namespaces(most_tasks: int) -> None:
+    """Each of these settings belongs to one of the cell's own namespaces."""
+    prepare_network()
     # Libraries (OpenSSL, tempfile) notice a fork by its pid, so no worker may get the template's, 2.
     if os.fork() == 0:
         os._exit(0)
