@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import errno
 import os
-from _signal import SIG_BLOCK, pthread_sigmask, valid_signals  # type: ignore[import-not-found]
 from _socket import socket
 
 from ..linux import prctl
@@ -16,10 +16,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+    Environment = dict[bytes, bytes]
+
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE, SIGXFSZ
 _ENVIRONMENT = dict(os.environb)
 _LONGEST_FIRST_LINE = 256
-_SIGNALS = valid_signals()
+_SIGNALS = _signal.valid_signals()
 
 
 def serve(options: dict[str, Any]) -> NoReturn:
@@ -27,38 +29,26 @@ def serve(options: dict[str, Any]) -> NoReturn:
     prctl.adopt_orphans()  # so that having no children means that nothing is left
     # A script's `pkill python` is meant for its own processes.
     prctl.set_name("cavetrio")
-    pthread_sigmask(SIG_BLOCK, _SIGNALS)
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
+    environment = _ENVIRONMENT | _encoded(options["environment"])
     request, descriptors = channel.receive()
-    channel.finish(apply_inputs(request, options["workspace"]) or _run(request, descriptors))
+    channel.finish(apply_inputs(request, options["workspace"]) or _run(request, descriptors, environment))
 
 
-def _run(request: dict[str, Any], descriptors: list[int]) -> bytes:
-    arguments = request["argv"]
+def _run(request: dict[str, Any], descriptors: list[int], environment: Environment) -> bytes:
+    name = request["argv"][0]
     try:
         if request["cwd"]:
             os.chdir(request["cwd"])
     except OSError as error:
         return refusal("cwd", f"cwd {request['cwd']!r} cannot be entered: {error.strerror}")
-    environment = _ENVIRONMENT | {
-        os.fsencode(name): os.fsencode(text) for name, text in request["env"].items()
-    }
-    program = _find(arguments[0], environment.get(b"PATH", b""))
+    environment |= _encoded(request["env"])
+    program = _find(name, environment.get(b"PATH", b""))
     if program is None:
-        return refusal("missing", f"there is no program {os.fsdecode(arguments[0])!r} in the sandbox")
-    actions = _connect_streams(request["terminal"], descriptors)
-    if request.get("merge_output"):
-        actions.append((os.POSIX_SPAWN_DUP2, 2, 1))
+        return refusal("missing", f"there is no program {os.fsdecode(name)!r} in the sandbox")
     try:
-        # Not exec: that would make the caller wait while this interpreter is torn down.
-        command = os.posix_spawn(
-            program,
-            arguments,
-            environment,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=_IGNORED_BY_PYTHON,
-        )
+        start = _start_on_terminal if request["terminal"] else _start
+        command = start(program, environment, request, descriptors)
     except OSError as error:
         reason, cause = _explain(program, error)
         return refusal(reason, f"{os.fsdecode(program)!r} cannot be started: {cause}")
@@ -66,15 +56,16 @@ def _run(request: dict[str, Any], descriptors: list[int]) -> bytes:
     return _wait_for(command)
 
 
+def _encoded(variables: dict[str, str]) -> Environment:
+    return {os.fsencode(name): os.fsencode(text) for name, text in variables.items()}
+
+
 def _explain(program: bytes, error: OSError) -> tuple[str, str | None]:
     if error.errno == errno.ENOENT:
         with open(program, "rb") as file:
-            has_crlf = file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n")
-        return (
-            ("unstartable", "its #! line ends in CRLF")
-            if has_crlf
-            else ("missing", "its interpreter is missing")
-        )
+            if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
+                return "unstartable", "its #! line ends in CRLF"
+        return "missing", "its interpreter is missing"
     if error.errno != errno.EACCES:
         return "unstartable", error.strerror
     if os.path.isdir(program):
@@ -91,23 +82,55 @@ def _find(name: bytes, search_path: bytes) -> bytes | None:
     return next((path for path in candidates if os.access(path, os.X_OK) and not os.path.isdir(path)), None)
 
 
-def _connect_streams(terminal: list[int], descriptors: list[int]) -> list[tuple[Any, ...]]:
-    """The descriptors are a pipe for stdin, if there is one, and then a socket to send a terminal on."""
-    actions: list[tuple[Any, ...]] = []
-    if len(descriptors) > bool(terminal):
-        actions.append((os.POSIX_SPAWN_DUP2, descriptors[0], 0))
-    if terminal:
-        # A terminal of the cell's own: what is typed into it never reaches the host's.
-        master, slave = os.openpty()
-        link = socket(fileno=descriptors.pop())
-        packets.send_bytes(link, b"+", [master])
-        os.close(master)
-        link.recv(1)  # the host has set its size and modes
-        link.close()
-        # Opening it after setsid makes it the controlling terminal.
-        actions.append((os.POSIX_SPAWN_OPEN, terminal[0], os.ttyname(slave), os.O_RDWR, 0))
-        actions += [(os.POSIX_SPAWN_DUP2, terminal[0], stream) for stream in terminal[1:]]
-    return actions
+def _start(program: bytes, environment: Environment, request: dict[str, Any], descriptors: list[int]) -> int:
+    """The one descriptor, if there is any, is stdin."""
+    moves = [(os.POSIX_SPAWN_DUP2, stdin, 0) for stdin in descriptors]
+    if request.get("merge_output"):
+        moves.append((os.POSIX_SPAWN_DUP2, 2, 1))
+    # Not exec: that would make the caller wait while this interpreter is torn down.
+    return os.posix_spawn(
+        program,
+        request["argv"],
+        environment,
+        file_actions=moves,
+        setsid=True,
+        setsigmask=(),
+        setsigdef=_IGNORED_BY_PYTHON,
+    )
+
+
+def _start_on_terminal(
+    program: bytes, environment: Environment, request: dict[str, Any], descriptors: list[int]
+) -> int:
+    """A terminal of the cell's own, so that what is typed into it never reaches the host's.
+
+    The one descriptor is a socket to send its other end on.
+    """
+    master, slave = os.openpty()
+    link = socket(fileno=descriptors.pop())
+    packets.send_bytes(link, b"+", [master])
+    os.close(master)
+    link.recv(1)  # the host has set its size and modes
+    link.close()
+    failure, failing = os.pipe()
+    if not (command := os.fork()):  # posix_spawn cannot ask for a controlling terminal
+        try:
+            stderr = os.dup(2)
+            os.login_tty(slave)
+            if 2 not in request["terminal"]:
+                os.dup2(stderr, 2)
+            for number in _IGNORED_BY_PYTHON:
+                _signal.signal(number, _signal.SIG_DFL)
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+            os.execve(program, request["argv"], environment)
+        except OSError as error:
+            os.write(failing, b"%d" % (error.errno or 0))
+        finally:
+            os._exit(1)
+    os.close(failing)
+    if cause := os.read(failure, 8):
+        raise OSError(int(cause), os.strerror(int(cause)))
+    return command
 
 
 def _wait_for(command: int) -> bytes:

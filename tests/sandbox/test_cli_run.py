@@ -169,6 +169,18 @@ def test_ctrl_c_ends_a_tree_that_ignores_it(terminal, marker):
     assert termios.tcgetattr(terminal.slave) == terminal.modes
 
 
+def test_a_program_that_cannot_start_leaves_the_terminal_as_it_was(terminal):
+    with terminal.run("/usr/bin") as process:
+        terminal.expect("it is a folder")
+        assert process.wait(20) == 126
+    assert termios.tcgetattr(terminal.slave) == terminal.modes
+
+
+def test_a_redirected_stderr_stays_off_the_terminal(terminal):
+    with terminal.run("sh", "-c", "echo error >&2; yes | head -1", stderr=subprocess.PIPE) as process:
+        assert (terminal.expect("y\r\n"), process.stderr.read()) == (b"", b"error\n")
+
+
 def test_all_output_reaches_the_terminal(terminal):
     with terminal.run("seq", "30000") as process:
         assert terminal.expect("30000\r\n").split() == [b"%d" % n for n in range(1, 30000)]

@@ -163,6 +163,13 @@ def test_p7_memory_counts_real_use_once(box, code):
     assert perform(box, code).usage.peak_memory_bytes < 128 * MIB
 
 
+def test_p7_memory_counts_page_tables(box):
+    code = "kept = mmap.mmap(-1, {} << 30, mmap.MAP_PRIVATE, mmap.PROT_READ)\n"
+    code += "kept.madvise(mmap.MADV_NOHUGEPAGE); kept[:: 2 * MIB]; time.sleep(linger / 5)"
+    perform(box, code.format(8))
+    exceeds("memory", box, code.format(100))
+
+
 def test_p7_processes(box, as_command):
     perform(box, "in_children(11, int)", as_command=as_command)
     perform(box, "for _ in range(30): in_children(1, int, hold=False)", as_command=as_command)
