@@ -71,9 +71,12 @@ class Notification:
             return  # its thread has been killed
 
     def give(self, descriptor: int, *, close_on_exec: bool) -> None:
-        """End the call with a copy of one of our descriptors as its result."""
+        """End the call with one of our descriptors as its result. Ours is closed, whatever happens."""
         request = struct.pack("Q4I", self._id, 0, descriptor, 0, os.O_CLOEXEC if close_on_exec else 0)
-        number = fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
+        try:
+            number = fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
+        finally:
+            os.close(descriptor)  # before the answer: a file that we hold open for writing cannot be run
         fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, number, 0, 0))
 
     def proceed(self) -> None:

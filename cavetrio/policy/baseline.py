@@ -74,6 +74,7 @@ def made_up_files(*, has_udp: bool) -> dict[str, bytes]:
         "/etc/gitconfig": (
             f"[user]\nname = {USER}\nemail = {USER}@{layout.HOST_NAME}.invalid\n"
             "[core]\ncheckStat = minimal\ntrustCtime = false\n"
+            "[add]\nignoreErrors = true\n"  # a hidden file must not keep the others from being added
         ),
     }
     return {path: text.encode() for path, text in texts.items()}

@@ -151,7 +151,7 @@ class Opener:
             if slave in self._terminals:
                 os.close(self._terminals.pop(slave))
             self._terminals[slave] = os.open(slave, os.O_PATH)
-            call.give(master, close_on_exec=bool(flags & os.O_CLOEXEC))
+            _give(call, os.dup(master), flags)
 
 
 def _hand_over(call: Notification, file: int, flags: int, permissions: int = 0) -> None:
@@ -170,5 +170,4 @@ def _open_pipe(call: Notification, real: str, flags: int) -> None:
 
 
 def _give(call: Notification, opened: int, flags: int) -> None:
-    with Descriptor(opened):
-        call.give(opened, close_on_exec=bool(flags & os.O_CLOEXEC))
+    call.give(opened, close_on_exec=bool(flags & os.O_CLOEXEC))

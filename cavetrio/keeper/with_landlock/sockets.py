@@ -49,7 +49,7 @@ class Sockets:
             raise OSError(errno.ENOBUFS, "too many sockets that are neither connected nor listening")
         made = socket.socket(family, kind & (_TYPE | socket.SOCK_NONBLOCK), protocol)
         self._held[os.readlink(f"/proc/self/fd/{made.fileno()}")] = made
-        call.give(made.fileno(), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
+        call.give(os.dup(made.fileno()), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
 
     def _drop_closed(self) -> bool:
         """Let go of the sockets that the call has closed. True if there were any."""

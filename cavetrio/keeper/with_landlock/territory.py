@@ -10,7 +10,7 @@ import os
 
 from ...linux.landlock import READ, WRITE
 from ..level import binds_of
-from ..rights import RIGHTS, Rules, make_ruleset
+from ..rights import RIGHTS, Rules, make_ruleset, to_start_the_template
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Territory:
             # Reading the rest is left to Landlock where it can be, since the keeper cannot help with `exec`.
             folder_times.append((path, os.stat(path).st_mtime_ns))
             pending += [(entry.path, READ) for entry in os.scandir(path) if not entry.is_symlink()]
-        return make_ruleset(self._blueprint, rules, plain=[], for_template=False), folder_times
+        return make_ruleset(self._blueprint, rules, plain=[], hidden=[]), folder_times
 
     def template_ruleset(self) -> int:
         """Workers inherit it, so it allows all that any may do. The keeper holds the template to less."""
@@ -124,4 +124,4 @@ class Territory:
         # The whole temporary folder, as a session's commands work in the scratch space of another keeper.
         parents = filter(os.path.isdir, map(os.path.realpath, self._blueprint["temporary_folders"]))
         rules += [(path, WRITE) for path in (*self._blueprint["workspaces"], *parents)]
-        return make_ruleset(self._blueprint, rules, plain=[], for_template=True)
+        return make_ruleset(self._blueprint, rules, plain=to_start_the_template(self._blueprint), hidden=[])

@@ -11,7 +11,7 @@ from ...linux.processes import open_pidfd
 from ...wire import layout, packets
 from ..cell import Cell
 from ..level import fork
-from ..rights import make_ruleset
+from ..rights import make_ruleset, to_start_the_template
 from . import root
 from .scratch import Scratch
 from .site import NamespaceSite, prepare_network
@@ -69,7 +69,8 @@ class _Namespaces:
         capabilities.keep_across_exec(capabilities.SYS_ADMIN, capabilities.SYS_CHROOT)
         # Workers inherit this layer, and only a rule on the root can cover the mounts of cells yet to be
         # made. So its mounts decide which files it reaches, and this adds what it may start and inspect.
-        return make_ruleset(blueprint, [("/", WRITE | DEVICE)], plain=[], for_template=True), {}
+        start = to_start_the_template(blueprint)
+        return make_ruleset(blueprint, [("/", WRITE | DEVICE)], plain=start, hidden=view["hidden"]), {}
 
     def adopt_template(self, pid: int) -> None:
         """It is in our namespace, so it needs nothing more."""

@@ -30,6 +30,7 @@ class NamespaceSite:
     def __init__(self, blueprint: Blueprint, view: View, borrowed: int | None) -> None:
         _check_own_namespace()
         self._blueprint = blueprint
+        self._hidden = view["hidden"]
         self._binds = binds_of(blueprint, view)
         self.environment: dict[str, str] = {}
         self.host_folders = [path for path, mode in self._binds.items() if mode == "write"]
@@ -58,7 +59,7 @@ class NamespaceSite:
         rules += [(path, WRITE) for path in scratch.FOLDERS]
         # Test runners and bundlers list their folder's ancestors, which hold only what the view shows.
         plain = [("/", READ_FOLDER), ("/dev/pts", DEVICE)]
-        return make_ruleset(self._blueprint, rules, plain=plain, for_template=False), []
+        return make_ruleset(self._blueprint, rules, plain=plain, hidden=self._hidden), []
 
     def disk_usage(self, *, exactly: bool) -> tuple[int, bool]:
         return self._scratch.usage()
