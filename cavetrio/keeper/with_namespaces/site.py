@@ -33,13 +33,14 @@ class NamespaceSite:
         self._hidden = view["hidden"]
         self._binds = binds_of(blueprint, view)
         self.environment: dict[str, str] = {}
-        self.host_folders = [path for path, mode in self._binds.items() if mode == "write"]
         namespaces.unshare(namespaces.NETWORK | namespaces.IPC)
         _tune_namespaces(blueprint["limits"]["processes"] + blueprint["limits"]["threads"])
         root.enter_view(blueprint, view)
         self._scratch = scratch.Scratch(
             blueprint["limits"]["disk"], root.private_folders(blueprint, view), borrowed
         )
+        writable = (path for path, mode in self._binds.items() if mode == "write")
+        self.host_folders = list(filter(os.path.exists, writable))  # a hidden folder may cover one
         self.renew = self._scratch.renew
         self.lend = self._scratch.lend
 
