@@ -122,10 +122,10 @@ def converse(entry, script):
 
 
 def test_schemas_values_and_images_reach_the_model(framework, entry):
-    taken_names = {"config": "a", "name": "b", "run_manager": "c"}
+    taken_names = {"config": "a", "name": "b", "self": "c", "run_manager": "d"}
     script = framework(("word_count", {"text": "é b é"}), ("echo", taken_names), ("draw", {}))
     counted, echoed, drawn = script.replies(converse(entry, script))
-    assert (counted, echoed) == ('{"é": 2, "b": 1}', "abc")
+    assert (counted, echoed) == ('{"é": 2, "b": 1}', "abcd")
     assert drawn == ["drawn\n\nFiles written: 'chart.png' (14 B)", PNG]
     description, schema = script.offered["word_count"]
     assert (description, schema["required"]) == ("Count the words of a text.", ["text"])

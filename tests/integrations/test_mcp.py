@@ -170,8 +170,9 @@ def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(tmp_pat
         server.text("run_python", code="kept = 1")
         copy = eventually(lambda: set(running("cavetrio-saved")) & set(descendants()) - before)
         os.kill(max(copy), signal.SIGKILL)
-        server.text("run_python", is_error=True, code="import os; os._exit(0)")
-        assert "starts afresh" in server.text("run_python", is_error=True, code="kept")
+        steps = ("import os; os._exit(0)", "kept")  # the loss may come to light in either
+        texts = [server.text("run_python", is_error=True, code=code) for code in steps]
+        assert sum("starts afresh" in text for text in texts) == 1, texts
         assert server.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
 
 
