@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import os
 import ssl
 from ipaddress import ip_address
 
@@ -12,6 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from ..linux.processes import memory_file
 from ..policy.hosts import is_address
 
 _PEM = serialization.Encoding.PEM
@@ -59,7 +59,7 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         # The ssl module loads keys only by path.
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        with open(memory_file("certificate"), "wb", buffering=0) as file:
             file.write(private + certificate)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

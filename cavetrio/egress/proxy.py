@@ -251,6 +251,9 @@ class CallEgress:
             self._reported.add(denial)
             self._on_denial(*denial)
 
+    def forget_reports(self) -> None:
+        self._reported.clear()
+
     @cached_property
     def _denial_redactor(self) -> Redactor:
         return Redactor(self.secrets.values())

@@ -22,7 +22,7 @@ _LISTENING = "0A"
 
 
 class Gate:
-    """A session keeps one for all its steps, and points `job` and `transcript` at each in turn."""
+    """A session keeps one for all its steps."""
 
     def __init__(self, job: Job, cell: Cell, transcript: Transcript, nursery: trio.Nursery) -> None:
         self.job = job
@@ -30,6 +30,13 @@ class Gate:
         self._cell = cell
         self._nursery = nursery
         self._refused: set[str] = set()
+
+    def turn_to(self, job: Job, transcript: Transcript) -> None:
+        """Report to a new step, which has not heard what the earlier ones were denied."""
+        self.job, self.transcript = job, transcript
+        self._refused.clear()
+        if "_egress" in vars(self):
+            self._egress.forget_reports()
 
     @cached_property
     def _egress(self) -> CallEgress:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ..errors import CallRefused, LimitExceeded
-from ..policy.access import explain_exec, explain_path, explain_workspace
-from ..policy.paths import is_beneath
+from ..policy.access import explain_exec, explain_path, explain_workspace, is_scratch
 from ..policy.plan import Plan
 from ..wire import codec, layout
 from .result import Tool
@@ -207,8 +206,7 @@ def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan) -> str | 
         return None
     given, start = os.fsdecode(as_text(cwd, "cwd=")), workspace or layout.WORKSPACE
     path = os.path.normpath(os.path.join(start, given))
-    is_own = workspace is None and is_beneath(path, start)
-    if not is_own and not (verdict := explain_path(plan, "read", path, workspace)).allowed:
+    if not is_scratch(path) and not (verdict := explain_path(plan, "read", path, workspace)).allowed:
         message = f"cwd={given!r} is refused: {verdict.reason}"
         raise CallRefused(
             "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. To allow it: {verdict.hint}"

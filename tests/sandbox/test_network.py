@@ -1,6 +1,7 @@
 """Real workers reach the test's loopback servers through the keeper and the proxy. Every name is made up."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import trio.testing
 import cavetrio
 from tests.egress.harness import SERVER_CA, Site, echo, read_until, replying
 from tests.egress.workers import PYTHON_CLIENTS, entry_for, host_world
-from tests.support import eventually, snippet, write_files
+from tests.sandbox.test_programs import wheel_of
+from tests.support import eventually, running, snippet, write_files
 
 world = pytest.fixture(host_world)
 
@@ -53,21 +55,41 @@ async def test_python_clients_need_no_set_up(world, snippet_entry):
     assert {each["host"] for each in site.requests} == {f"api.test:{plain}", f"api.test:{secure}"}
 
 
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """A text file, a git repository that holds it, and a package index."""
+    wheel = "tiny-1-py3-none-any.whl"
+    files = {"a": "fetched", "simple/tiny/index.html": f'<a href="/{wheel}">{wheel}</a>'}
+    folder = write_files(tmp_path_factory.mktemp("published"), files)
+    (folder / wheel).write_bytes(wheel_of("print('fetched')"))
+    script = "git init -q; git add a; git -c user.name=a -c user.email=a@a.test commit -qm a\n"
+    script += "git update-server-info"
+    subprocess.run(["sh", "-ec", script], cwd=folder, env={"PATH": os.defpath}, check=True)
+    return folder
+
+
 @pytest.mark.parametrize(
-    ("script", "target"),
+    "script",
     [
-        ("curl -fsS $0/a", "/a"),
-        ("git ls-remote $0/repo", "/repo/info/refs?service=git-upload-pack"),
-        ("python -m pip download --index-url $0/simple tiny", "/simple/tiny/"),
-        ("node -e 'fetch(process.argv[1]).then(response => response.text())' $0/a", "/a"),
+        "curl -fsS $0/a",
+        "git clone -q $0/.git copy && cat copy/a",
+        "python -m pip install -q --index-url $0/simple --target . tiny && python tiny.py",
+        "node -e 'fetch(process.argv[1]).then(response => response.text()).then(console.log)' $0/a",
     ],
     ids=["curl", "git", "pip", "node"],
 )
-async def test_programs_need_no_set_up(world, script, target):
-    port = await world.listen(site := Site(), "api.test")
+async def test_programs_need_no_set_up(world, published, script):
+    async def serve(stream):
+        target = (await read_until(stream)).split()[1].decode().partition("?")[0]
+        file = published / re.sub("/$", "/index.html", target)[1:]
+        status, body = (200, file.read_bytes()) if file.is_file() else (404, b"")
+        head = f"HTTP/1.0 {status} -\r\nContent-Type: text/html\r\nContent-Length: {len(body)}\r\n\r\n"
+        await stream.send_all(head.encode() + body)
+
+    port = await world.listen(serve, "api.test")
     async with cavetrio.open_sandbox(policy=allowing(entry_for(port))) as box:
-        result = await box.run(["sh", "-c", script, f"https://api.test:{port}"])
-    assert ([each["target"] for each in site.requests][:1], result.denials) == ([target], ()), result.stderr
+        result = await box.run(["sh", "-c", script, f"https://api.test:{port}"], collect=[])
+    assert (result.stdout.strip(), result.denials) == (b"fetched", ()), result.stderr
 
 
 @pytest.fixture
@@ -187,28 +209,29 @@ async def test_p4_tools_that_run_together_keep_their_own_lists(world, tmp_path):
     assert values == {tool: {name: [name == tool] * 2 for name in "ab"} for tool in "ab"}
 
 
-async def test_p5_what_a_call_leaves_unserved_does_not_fall_to_the_next(world, snippet_entry):
+async def test_p5_what_a_call_leaves_unserved_does_not_fall_to_the_next(world, snippet_entry, marker):
     port = await world.listen(site := Site())
-    leave = """
-        import os, socket
-        address = socket.gethostbyname("api.test")
-        for _ in range(100):
-            connection = socket.create_connection((address, port))
-            connection.sendall(b"GET /left HTTP/1.1\\r\\n")
-            connection.detach()
-        os._exit(1)
-    """
-    async with cavetrio.open_sandbox(snippet_entry, policy=allowing(entry_for(port))) as box:
-        for _ in range(3):
-            with pytest.raises(cavetrio.WorkerFailed):
-                await snippet(box, leave, given={"port": port})
+    (signals := world.folder / "signals").mkdir()
+    policy = allowing(f"127.0.0.1:{port}", filesystem={"read": [str(signals)]})
+    leave = f"""
+import ctypes, os, socket, time
+print("ready", flush=True)
+while not os.listdir("{signals}"):
+    time.sleep(0.005)
+kept = [socket.create_connection(("127.0.0.1", {port})) for _ in range(8)]
+ctypes.CDLL(None).prctl(15, b"{marker}")
+time.sleep(20)
+"""
+    async with cavetrio.open_sandbox(snippet_entry, policy=policy) as box:
+        async with box.stream("snippet", {"code": leave}) as events:
+            await anext(events)
+            (signals / "go").touch()
+            eventually(lambda: running(marker))  # blocks the supervisor, so that the connections queue up
         await trio.testing.wait_all_tasks_blocked(0.05)
         served = site.connections
-        assert served
-        for _ in range(6):
-            look_up = "import socket, time; socket.gethostbyname('api.test'); time.sleep(0.01)"
-            assert (await snippet(box, look_up)).denials == ()
-    assert site.connections == served
+        for _ in range(6):  # enough to come round to the same cell
+            await snippet(box, "import time; time.sleep(0.01)")
+    assert site.connections == served < 8
 
 
 @pytest.mark.level("namespaces")

@@ -84,9 +84,9 @@ PROGRAMS = {
 }
 
 
-def wheel():
+def wheel_of(source):
     parts = {
-        "tiny.py": "print('installed')",
+        "tiny.py": source,
         "tiny-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n",
         "tiny-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         "tiny-1.dist-info/RECORD": "",
@@ -104,7 +104,7 @@ def box():
 
 
 def output_of(box, script, **arguments):
-    files = FILES | {"tiny-1-py3-none-any.whl": wheel()}
+    files = FILES | {"tiny-1-py3-none-any.whl": wheel_of("print('installed')")}
     result = box.run(["bash", "-e", "-c", script], files=files, collect=[], **arguments)
     assert (result.exit_code, result.stderr.decode(), result.denials) == (0, "", ())
     return " ".join(result.stdout.decode().split())
