@@ -462,19 +462,20 @@ def test_p5_a_running_calls_files_are_hidden_from_the_next(host):
 
 
 def test_p5_an_earlier_calls_parameters_are_not_in_memory(host):
-    # The text is sent backwards to the search, which would otherwise find its own parameter.
     search = """
+        import re
         found = False
         for line in open("/proc/self/maps").read().splitlines():
             start, end = (int(each, 16) for each in line.split()[0].split("-"))
             if line.split()[1] == "rw-p" and line.split()[4] == "0" and end - start < 1 << 26:
                 memory = (ctypes.c_char * (end - start)).from_address(start)
-                found = found or backwards.encode() in bytes(memory)[::-1]
+                found = found or bool(re.search(pattern.encode(), memory))
         result = found
     """
     text = secrets.token_hex(16)
-    assert host.run(search, backwards=text[::-1], planted=text)
-    assert not any(host.run(search, backwards=text[::-1]) for _ in range(3))
+    pattern = "".join(f"[{letter}]" for letter in text)  # so that the search does not find itself
+    assert host.run(search, pattern=pattern, planted=text)
+    assert not any(host.run(search, pattern=pattern) for _ in range(3))
 
 
 DRAWS = """
