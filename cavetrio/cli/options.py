@@ -37,6 +37,7 @@ json_option = click.option(
 # Their names are those of `open_sandbox`'s arguments.
 sandbox_options = _together(
     click.option("--policy", metavar="FILE_OR_PRESET", help="The default is the preset strict."),
+    click.option("--lock", metavar="FILE", help="Refuse any drift from this `cavetrio build` lock."),
     click.option("--ceiling", metavar="FILE_OR_PRESET", help="Refuse a policy that is wider than this."),
     click.option(
         "--root", metavar="DIR", help="Where imports may resolve. The default is the entry's folder."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -72,28 +71,35 @@ class _Flag:
 
 
 def on_running_loop() -> OnHost:
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    loop = asyncio.get_running_loop()
 
     async def on_host(function: Callable[[], Any]) -> Any:
         token, done = trio.lowlevel.current_trio_token(), trio.Event()
         tasks: list[asyncio.Task[Any]] = []
 
-        def start() -> None:
-            tasks.append(loop.create_task(call_here(function), context=context.copy()))
+        def start() -> None:  # in the context of the call, which `call_soon_threadsafe` copies
+            tasks.append(loop.create_task(_without_exiting(function)))
             tasks[0].add_done_callback(lambda _: token.run_sync_soon(done.set))
 
         loop.call_soon_threadsafe(start)
         try:
             await done.wait()
         except trio.Cancelled:
-            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-            with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True), suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
                 await done.wait()
-            if not tasks[0].cancelled():
-                tasks[0].exception()  # nobody is left to tell
+                if not tasks[0].cancelled():
+                    tasks[0].exception()  # nobody is left to tell
             raise
         if tasks[0].cancelled():
             raise RuntimeError("it was cancelled on the host")
         return tasks[0].result()
 
     return on_host
+
+
+async def _without_exiting(function: Callable[[], Any]) -> Any:
+    try:
+        return await call_here(function)
+    except SystemExit as error:  # it would stop the host's loop
+        raise RuntimeError("it tried to exit") from error

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
 from inspect import iscoroutinefunction
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import trio
 
@@ -20,6 +20,11 @@ from .requests import PathLike
 from .result import Event, Tool
 from .sandbox import Events, Sandbox, Session
 from .setup import Options
+
+if TYPE_CHECKING:
+    from .audit import AuditTarget
+
+_MOST_HOST_THREADS = 256
 
 T = TypeVar("T")
 Twin = TypeVar("Twin")
@@ -164,7 +169,9 @@ def open_sandbox_sync(
     ceiling: PolicySource = None,
     secrets: Mapping[str, str] | None = None,
     host_functions: Mapping[str, Callable[..., Any]] | None = None,
+    lock: PathLike | None = None,
     max_concurrency: int | None = None,
+    audit: AuditTarget | None = None,
 ) -> BlockingSandbox:
     """The blocking twin of `open_sandbox`. Use it in a `with` block, or call its `close`.
 
@@ -175,6 +182,10 @@ def open_sandbox_sync(
             raise TypeError(
                 f"the host function {name!r} is async, and there is no loop for it: use open_sandbox"
             )
-    in_a_thread = functools.partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-    options = Options(entry, policy, root, ceiling, dict(secrets or {}), max_concurrency)
+    # Not trio's default limiter: functions that outlive their calls must not hold up the supervisor's work.
+    limiter = trio.CapacityLimiter(_MOST_HOST_THREADS)
+    in_a_thread = functools.partial(trio.to_thread.run_sync, abandon_on_cancel=True, limiter=limiter)
+    options = Options(
+        entry, policy, root, ceiling, dict(secrets or {}), max_concurrency, lock=lock, audit=audit
+    )
     return BlockingSandbox(Supervisor(options, HostFunctions(host_functions or {}, in_a_thread)))

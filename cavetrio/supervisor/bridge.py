@@ -5,6 +5,7 @@ So deadlines fire and processes are killed even while the caller's own loop or t
 
 from __future__ import annotations
 
+import contextvars
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -25,14 +26,14 @@ class Errand(Generic[T]):
         self._is_clean_up = is_clean_up
         self._scope = trio.CancelScope()
         self._values: list[T] = []
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     async def run(self, on_done: Callable[[], object]) -> None:
-        with self._scope:
-            try:
+        try:
+            with self._scope:
                 self._values.append(await self._work())
-            except Exception as error:
-                self._error = error
+        except BaseException as error:  # whatever it is, the caller must hear of it
+            self._error = error
         on_done()
 
     def cancel(self) -> None:
@@ -81,10 +82,11 @@ class Bridge:
     ) -> Errand[T]:
         """`on_done` is called, from any thread, once the work has ended or turns out never to start."""
         errand = Errand(work, self, is_clean_up=shield)
+        context = contextvars.copy_context()  # for spans and host functions, as if in the caller's task
 
         def start() -> None:
             try:
-                self._nursery.start_soon(errand.run, on_done, name="call")
+                context.run(lambda: self._nursery.start_soon(errand.run, on_done, name="call"))
             except RuntimeError:  # the nursery has closed
                 on_done()
 

@@ -42,7 +42,7 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
                 spent = _stop_at_once(job, cell, exchange, wall_seconds) or await _stop_and_wait(
                     cell, exchange
                 )
-                usage = Usage(wall_seconds, *spent)
+                job.usage = usage = Usage(wall_seconds, *spent)
                 if nursery.child_tasks:
                     nursery.cancel_scope.cancel()
         made = {} if exchange.left_nothing else await job.known_files.collect(job, cell.scratch, transcript)

@@ -11,9 +11,9 @@ import trio
 
 from ..errors import PolicyError
 from ..policy.model import Rules
-from . import endings, requests
+from . import endings, records, requests
 from .call import run_call
-from .job import Job
+from .job import Job, Kind
 from .keeper import Keeper
 from .lane import Lane
 from .requests import Arguments, PathLike, StepArguments
@@ -23,6 +23,7 @@ from .transcript import Transcript
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Role
+    from .audit import AuditLog, Record
     from .host_functions import HostFunctions
     from .session import SessionState
 
@@ -40,11 +41,12 @@ class Supervisor:
         self._slots = trio.Semaphore(options.concurrency)
         self._lanes: dict[tuple[Role, Rules], Lane] = {}
         self._lanes_by_tool: dict[str, Lane] = {}
-        self._jobs: set[Job] = set()
+        self.jobs: set[Job] = set()
         self.on_close: set[Callable[[], None]] = set()
         self._closing = trio.Event()
         self._quiet = trio.Event()
         self._owner = os.getpid()
+        self._audit: AuditLog | None = None
 
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Hold the keepers and pools until `close`. Returns when every process has gone."""
@@ -53,18 +55,26 @@ class Supervisor:
             async with trio.open_nursery() as self.nursery:
                 task_status.started()
                 await self._closing.wait()
-                for job in self._jobs:
+                for job in self.jobs:
                     job.stop("closed")
-                if self._jobs:
+                if self.jobs:
                     await self._quiet.wait()
                 for close in (*(lane.close for lane in self._lanes.values()), *self.on_close):
                     close()
                 self.nursery.cancel_scope.cancel()
+            if audit := self._audit:
+                self._audit = None
+                await audit.aclose()
 
     def close(self) -> None:
         self._closing.set()
 
     async def open(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self.options.audit is not None:
+            from .audit import AuditLog
+
+            self._audit = AuditLog(self.options.audit)
         try:
             keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled
         except OSError as error:
@@ -87,6 +97,8 @@ class Supervisor:
                 message = f"{origin}: the policy has settings for {name!r}, but the entry has no such tool"
                 hint = requests.unknown_tool_hint(name, list(self.tools))
                 raise PolicyError("cave_sandbox_profile_invalid", message, hint)
+        if setup.lock:
+            setup.lock.check_tools(self.tools)
 
     def lane(self, role: Role, rules: Rules) -> Lane:
         if (lane := self._lanes.get((role, rules))) is None:
@@ -149,7 +161,7 @@ class Supervisor:
     def make_job(
         self,
         lane: Lane,
-        kind: Any,
+        kind: Kind,
         name: str,
         request: dict[str, Any],
         arguments: Arguments,
@@ -184,31 +196,101 @@ class Supervisor:
         if self._closing.is_set() or os.getpid() != self._owner:
             raise endings.closed()
 
+    async def admit(
+        self, kind: Kind, subject: object, make_job: Callable[[], Job], session: SessionState | None = None
+    ) -> Job:
+        """Make a job for the tool or program `subject`. A refusal is recorded."""
+        try:
+            if self._audit:
+                self._audit.check()
+            job = make_job()
+        except Exception as error:
+            if records.is_recorded(kind) and os.getpid() == self._owner:
+                record = self._begin_record(kind, subject, session)
+                with records.span_for(records.find_tracer(), record):
+                    records.complete(record, error, None, None)
+                if self._audit:
+                    await self._audit.write(record)
+            raise
+        job.session = session
+        return job
+
+    @trio.lowlevel.enable_ki_protection
     async def run(self, job: Job, runner: Runner = run_call, transcript: Transcript | None = None) -> Result:
-        """Give the job one of the slots, and run it."""
+        """Give the job one of the slots, run it, and record how it ends."""
+        transcript = transcript or Transcript(job)
+        tracer = records.find_tracer()
+        self.jobs.add(job)
+        try:
+            if not ((tracer or self._audit) and records.is_recorded(job.kind)):
+                return await self._run_in_slot(job, runner, transcript)
+            subject = job.request["argv"][0] if job.kind == "run" else job.request.get("tool")
+            record = self._begin_record(job.kind, subject, job.session)
+            try:
+                with records.span_for(tracer, record):
+                    try:
+                        result = await self._run_in_slot(job, runner, transcript)
+                    except BaseException as error:
+                        records.complete(record, error, job, transcript)
+                        raise
+                    records.complete(record, result, job, transcript)
+                    return result
+            finally:
+                if self._audit:
+                    await self._audit.write(record)
+        finally:
+            self.forget(job)
+
+    def forget(self, job: Job) -> None:
+        """Closing waits for every one of `jobs`."""
+        self.jobs.discard(job)
+        if self._closing.is_set() and not self.jobs:
+            self._quiet.set()
+
+    def _begin_record(self, kind: Kind, subject: object, session: SessionState | None) -> Record:
+        name, setup = records.name_of(kind, subject), self.setup
+        return records.begin(
+            kind, name, session.name if session else None, setup.policy_hash, setup.level.name
+        )
+
+    async def _run_in_slot(self, job: Job, runner: Runner, transcript: Transcript) -> Result:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.check_open()
-        transcript = transcript or Transcript(job)
-        self._jobs.add(job)
+        held: list[trio.Semaphore] = []
         try:
-            if not await self._take_slot(job):
-                return endings.conclude(job, None, transcript, Usage(), {})
-            try:
-                return await runner(job, transcript)
-            finally:
-                self._slots.release()
+            # The turn comes first, so that steps that wait for one another hold no slot.
+            for queue in (job.session.turn, self._slots) if job.session else (self._slots,):
+                if not await _take(queue, job):
+                    if job.session:
+                        job.session.check_alive()
+                    return endings.conclude(job, None, transcript, Usage(), {})
+                held.append(queue)
+            return await runner(job, transcript)
+        except BaseExceptionGroup as group:
+            raise _unwrapped(group) from None
         finally:
-            self._jobs.remove(job)
-            if self._closing.is_set() and not self._jobs:
-                self._quiet.set()
+            for queue in held:
+                queue.release()
 
-    async def _take_slot(self, job: Job) -> bool:
-        if self._slots.value:
-            self._slots.acquire_nowait()  # `acquire` would also yield to other tasks
-            return True
-        with job.stoppable() as waiting:
-            await self._slots.acquire()
-        return not waiting.cancelled_caught
+
+def _unwrapped(group: BaseExceptionGroup[BaseException]) -> BaseException:
+    """The caller expects its own Cancelled or KeyboardInterrupt, and knows nothing of a call's nursery."""
+    rest = group.split(trio.Cancelled)[1]
+    if rest and len(rest.exceptions) > 1:
+        return rest
+    first = (rest or group).exceptions[0]
+    return _unwrapped(first) if isinstance(first, BaseExceptionGroup) else first
+
+
+async def _take(queue: trio.Semaphore, job: Job) -> bool:
+    """False if the job was stopped first."""
+    if queue.value:
+        queue.acquire_nowait()  # `acquire` would also yield to other tasks
+        return True
+    with job.stoppable():
+        await queue.acquire()
+        return True
+    return False
 
 
 def _read_tool(name: str, fields: Any) -> Tool:

@@ -28,13 +28,18 @@ class HostFunctions:
 
             if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
                 raise ValueError(f"{name!r} cannot name a host function: use an identifier with no leading _")
+            if not callable(function):
+                raise TypeError(f"the host function {name!r} is a {type(function).__name__}, not a function")
             self._signatures[name] = Signature(function)
             self._signatures[name].describe()  # raises now for hints that cannot be checked
 
     async def answer(
         self, name: str, arguments: list[Any], keywords: dict[str, Any], limit: int
     ) -> dict[str, Any]:
-        """The message for the worker: a value, or a code and a message. No traceback leaves the host."""
+        """The message for the worker: a value, or a code and a message.
+
+        Only a `ToolError`'s text leaves the host: another exception's may hold a password or a URL's key.
+        """
         if name not in self._functions:
             known = ", ".join(self._functions) or "none"
             return _failure(
@@ -46,12 +51,18 @@ class HostFunctions:
         except Exception as error:  # a model's own validator may raise anything
             return _failure("cave_sandbox_request_invalid", f"host.{name}: {error}")
         try:
-            value = codec.encode(await self._on_host(partial(function, *positional, **named)))
+            returned = await self._on_host(partial(function, *positional, **named))
         except ToolError as error:
             return _failure(str(error.code), error.message)
-        except Exception as error:
-            _logger.debug("the host function %s failed", name, exc_info=True)
-            return _failure(_FAILED, f"host.{name} failed: {type(error).__name__}: {error}")
+        except (Exception, SystemExit) as error:
+            _logger.warning("the host function %s failed", name, exc_info=True)
+            return _failure(
+                _FAILED, f"host.{name} raised {type(error).__name__}; the host's log has the rest"
+            )
+        try:
+            value = codec.encode(returned)
+        except codec.Unsendable as error:
+            return _failure("cave_sandbox_result_not_serializable", f"host.{name}'s result: {error}")
         if len(value) > limit:
             return _failure(
                 "cave_sandbox_input_limit", f"host.{name} returned more than limits.message allows"

@@ -13,20 +13,16 @@ from .files import Workspace
 if TYPE_CHECKING:
     from .host_functions import HostFunctions
     from .lane import Lane
+    from .result import Usage
+    from .session import SessionState
 
-
-@attrs.frozen
-class Attachment:
-    """A command's streams, where the command line supplies them: see `worker.commands`."""
-
-    descriptors: Sequence[int] = ()
-    terminal: Sequence[int] = ()  # which of 0, 1 and 2 are to be a terminal
+Kind = Literal["describe", "call", "run", "step", "save"]
 
 
 @attrs.define(eq=False)
 class Job:
     lane: Lane
-    kind: Literal["describe", "call", "run", "step", "save"]
+    kind: Kind
     name: str  # of the tool or the program
     request: dict[str, Any]  # what the worker gets
     timeout: float
@@ -36,11 +32,13 @@ class Job:
     secrets: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     stdin: bytes | memoryview | None = None
     descriptors: Sequence[int] = ()  # sent with the request; the caller keeps and closes them
-    # Returns once the transcript's events have been taken. Until then nothing more is read from the worker.
+    # Told of the transcript's new events. Until it returns, nothing more is read from the worker.
     listener: Callable[[], Awaitable[None]] | None = None
     borrow_scratch: Callable[[], Awaitable[int]] | None = None  # a session's, for its commands
     known_files: Workspace = attrs.Factory(Workspace)
     connections: dict[tuple[str, int], None] = attrs.Factory(dict)  # an ordered set, filled as they are made
+    session: SessionState | None = None  # in which it takes its turn
+    usage: Usage | None = None  # for the record of a job whose cancellation leaves no result
     stopped: Literal["cancelled", "closed"] | None = None
     _scope: trio.CancelScope | None = None
 

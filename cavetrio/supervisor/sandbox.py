@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
 
 import trio
 
+from ..errors import CallRefused
 from ..policy import PolicySource
 from .core import Supervisor
 from .host_functions import HostFunctions, call_here
-from .job import Attachment, Job
+from .job import Job, Kind
 from .requests import Arguments, PathLike, StepArguments, check_keywords
 from .result import Event, Result, Tool
 from .setup import Options
 from .stream import Stream
 
 if TYPE_CHECKING:
+    from .audit import AuditTarget
     from .session import SessionState
 
 T = TypeVar("T")
@@ -40,12 +43,24 @@ class Events:
         return self
 
     async def __anext__(self) -> Event:
-        if not self._stream.ready:
-            await self._run(self._stream.refill)
-        event = self._stream.ready.popleft()
-        if isinstance(event, Event):
-            return event
-        raise event or StopAsyncIteration
+        stream = self._stream
+        while True:
+            has_concluded = stream.has_concluded  # read first: the supervisor's thread may be adding the end
+            try:
+                event = stream.ready.popleft()
+            except IndexError:
+                pass
+            else:
+                if isinstance(event, Event):
+                    return event
+                raise event
+            if has_concluded:
+                raise StopAsyncIteration
+            try:
+                await self._run(stream.refill)
+            except CallRefused:
+                if not stream.has_concluded:  # otherwise the sandbox has just closed, and the end is ready
+                    raise
 
     async def cancel(self) -> Result:
         """End the call, and return its result so far."""
@@ -54,18 +69,22 @@ class Events:
 
 
 @asynccontextmanager
-async def _streaming(run: Runner, start: Callable[[], Stream]) -> AsyncIterator[Events]:
+async def _streaming(run: Runner, start: Callable[[], Awaitable[Stream]]) -> AsyncIterator[Events]:
     started: list[Stream] = []
 
     async def begin() -> None:
-        started.append(start())
+        started.append(await start())
 
     try:
         await run(begin)
         yield Events(started[0], run)
     finally:
-        if started and not started[0].is_done:
+        if started and not started[0].has_concluded:
             await run(started[0].stop, shield=True)
+
+
+def _program(command: object) -> object:
+    return command[0] if isinstance(command, list | tuple) and command else None
 
 
 class Session:
@@ -79,18 +98,35 @@ class Session:
     async def exec(self, code: str, **arguments: Unpack[StepArguments]) -> Result:
         """Run `code`. If it is cancelled or hits a limit, the variables are as they were before it."""
         check_keywords(arguments, StepArguments)
-        supervisor, state = self._supervisor, self._state
-        return await self._run(
-            lambda: supervisor.run(supervisor.step_job(state, code, arguments), state.step)
-        )
+        state = self._state
+        jobs: list[Job] = []
+
+        async def work() -> Result:
+            jobs.append(await self._admit(code, arguments))
+            return await self._supervisor.run(jobs[0], state.step)
+
+        try:
+            return await self._run(work)
+        except BaseException as error:
+            if not isinstance(error, Exception) and jobs and state.can_undo(jobs[0]):
+                await self._run(partial(state.undo, jobs.pop()), shield=True)
+            raise
+        finally:
+            if jobs:
+                state.confirm_soon(jobs[0])
+
+    def _admit(self, code: str, arguments: StepArguments) -> Awaitable[Job]:
+        make_job = partial(self._supervisor.step_job, self._state, code, arguments)
+        return self._supervisor.admit("step", None, make_job, self._state)
 
     def stream(self, code: str, **arguments: Unpack[StepArguments]) -> AbstractAsyncContextManager[Events]:
         """`exec`, with its output and progress as they happen."""
         check_keywords(arguments, StepArguments)
-        supervisor, state = self._supervisor, self._state
-        return _streaming(
-            self._run, lambda: Stream(supervisor, supervisor.step_job(state, code, arguments), state.step)
-        )
+
+        async def start() -> Stream:
+            return Stream(self._supervisor, await self._admit(code, arguments), self._state.step)
+
+        return _streaming(self._run, start)
 
     async def run(
         self,
@@ -104,10 +140,12 @@ class Session:
         check_keywords(arguments, StepArguments)
         supervisor, state = self._supervisor, self._state
 
-        def work() -> Awaitable[Result]:
-            return supervisor.run(
-                supervisor.command_job(command, stdin, cwd, state.inherit(arguments)), state.run_command
-            )
+        def make_job() -> Job:
+            return supervisor.command_job(command, stdin, cwd, state.inherit(arguments))
+
+        async def work() -> Result:
+            job = await supervisor.admit("run", _program(command), make_job, state)
+            return await supervisor.run(job, state.run_command)
 
         return await self._run(work)
 
@@ -132,7 +170,7 @@ class Sandbox:
     ) -> Result:
         """Run one tool in a fresh worker."""
         check_keywords(arguments, Arguments)
-        return await self._finish(lambda: self._supervisor.tool_job(tool, params, arguments))
+        return await self._finish(lambda: self._supervisor.tool_job(tool, params, arguments), "call", tool)
 
     async def run(
         self,
@@ -144,14 +182,16 @@ class Sandbox:
     ) -> Result:
         """Run a program with these arguments, and no shell. A non-zero `exit_code` is not an error."""
         check_keywords(arguments, Arguments)
-        return await self._finish(lambda: self._supervisor.command_job(command, stdin, cwd, arguments))
+        return await self._finish(
+            lambda: self._supervisor.command_job(command, stdin, cwd, arguments), "run", _program(command)
+        )
 
     def stream(
         self, tool: str, params: Mapping[str, Any] | None = None, **arguments: Unpack[Arguments]
     ) -> AbstractAsyncContextManager[Events]:
         """`call`, with its events as they happen. Leaving the block ends the call."""
         check_keywords(arguments, Arguments)
-        return self._follow(lambda: self._supervisor.tool_job(tool, params, arguments))
+        return self._follow(lambda: self._supervisor.tool_job(tool, params, arguments), "call", tool)
 
     def stream_run(
         self,
@@ -163,7 +203,9 @@ class Sandbox:
     ) -> AbstractAsyncContextManager[Events]:
         """`run`, with its events as they happen. Leaving the block ends the command."""
         check_keywords(arguments, Arguments)
-        return self._follow(lambda: self._supervisor.command_job(command, stdin, cwd, arguments))
+        return self._follow(
+            lambda: self._supervisor.command_job(command, stdin, cwd, arguments), "run", _program(command)
+        )
 
     @asynccontextmanager
     async def session(
@@ -184,23 +226,19 @@ class Sandbox:
             if state.is_open:
                 await self._run(state.close, shield=True)
 
-    def _stream_attached(
-        self, command: Sequence[PathLike], cwd: PathLike | None, attachment: Attachment, arguments: Arguments
+    def _finish(self, make_job: Callable[[], Job], kind: Kind, subject: object) -> Awaitable[Result]:
+        async def work() -> Result:
+            return await self._supervisor.run(await self._supervisor.admit(kind, subject, make_job))
+
+        return self._run(work)
+
+    def _follow(
+        self, make_job: Callable[[], Job], kind: Kind = "run", subject: object = None
     ) -> AbstractAsyncContextManager[Events]:
-        """`stream_run` for the command line, whose stdin may be endless, or a terminal."""
+        async def start() -> Stream:
+            return Stream(self._supervisor, await self._supervisor.admit(kind, subject, make_job))
 
-        def make_job() -> Job:
-            job = self._supervisor.command_job(command, None, cwd, arguments)
-            job.descriptors, job.request["terminal"] = attachment.descriptors, list(attachment.terminal)
-            return job
-
-        return self._follow(make_job)
-
-    def _finish(self, make_job: Callable[[], Job]) -> Awaitable[Result]:
-        return self._run(lambda: self._supervisor.run(make_job()))
-
-    def _follow(self, make_job: Callable[[], Job]) -> AbstractAsyncContextManager[Events]:
-        return _streaming(self._run, lambda: Stream(self._supervisor, make_job()))
+        return _streaming(self._run, start)
 
 
 @asynccontextmanager
@@ -212,14 +250,20 @@ async def open_sandbox(
     ceiling: PolicySource = None,
     secrets: Mapping[str, str] | None = None,
     host_functions: Mapping[str, Callable[..., Any]] | None = None,
+    lock: PathLike | None = None,
     max_concurrency: int | None = None,
+    audit: AuditTarget | None = None,
 ) -> AsyncIterator[Sandbox]:
     """Open a sandbox for the tools in `entry`, a file or a package folder, and for commands and sessions.
 
-    `policy` and `ceiling` are each a path, a preset's name, a mapping or a `Policy`. Leaving the block
-    ends the calls in flight, and waits until every process has gone.
+    `policy` and `ceiling` are each a path, a preset's name, a mapping or a `Policy`. `lock` is a file
+    from `cavetrio build`, and any drift from it is refused. `audit` is a JSON Lines file, or a function,
+    that gets a record of each call. Leaving the block ends the calls in flight, and waits until every
+    process has gone.
     """
-    options = Options(entry, policy, root, ceiling, dict(secrets or {}), max_concurrency)
+    options = Options(
+        entry, policy, root, ceiling, dict(secrets or {}), max_concurrency, lock=lock, audit=audit
+    )
     if trio.lowlevel.in_trio_task():
         supervisor = Supervisor(options, HostFunctions(host_functions or {}, call_here))
         hosting: AbstractAsyncContextManager[Runner] = _in_this_task_tree(supervisor)
@@ -242,12 +286,15 @@ async def _in_this_task_tree(supervisor: Supervisor) -> AsyncIterator[Runner]:
     try:
         async with trio.open_nursery() as nursery:
             try:
-                await nursery.start(supervisor.serve)
+                with trio.CancelScope(shield=True):  # a cancelled `start` would wait for the task to end
+                    await nursery.start(supervisor.serve)
                 yield run
             except BaseException as error:
                 failure = error  # raised outside, or the nursery would wrap the caller's error in a group
             finally:
                 supervisor.close()
-    finally:
-        if failure is not None:
-            raise failure
+    except BaseException:
+        if failure is None or isinstance(failure, trio.Cancelled):
+            raise  # that cancellation may be the nursery's own, after a fault in the supervisor
+    if failure is not None:
+        raise failure

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import attrs
@@ -19,7 +20,9 @@ from .requests import PathLike
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Role
+    from .audit import AuditTarget
     from .lane import Observer
+    from .lock import Lock
 
 _CALLS_FOR_EACH_CORE = 4
 _DESCRIPTORS_FOR_EACH_CALL = 40  # about twice what a cell and its worker take, to leave the host its share
@@ -34,6 +37,8 @@ class Options:
     secrets: dict[str, str] = attrs.field(factory=dict, repr=False)
     max_concurrency: int | None = attrs.field(default=None)
     observer: Observer | None = None
+    lock: PathLike | None = None
+    audit: AuditTarget | None = None
 
     @max_concurrency.validator
     def _check_concurrency(self, _: object, value: object) -> None:
@@ -48,23 +53,42 @@ class Options:
         )
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Setup:
     policy: Policy
     staged: Staged
     level: LevelChoice
     plans: Mapping[tuple[Role, Rules], Plan]
+    lock: Lock | None = None
+
+    @cached_property
+    def policy_hash(self) -> str:
+        from .fingerprints import digest, of_settings
+
+        return digest(of_settings(self.policy, self.staged.root))
+
+
+def policy_root(options: Options) -> PathLike | None:
+    return options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
 
 
 def prepare(options: Options) -> Setup:
     """It blocks. Plans are all compiled now, while no call has had the chance to rearrange their paths."""
-    root = options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
+    root = policy_root(options)
     policy = load_policy(options.policy, root=root)
     ceiling = None if options.ceiling is None else load_policy(options.ceiling, root=root)
     files = [*policy.files, *(ceiling.files if ceiling else ())]
+    kept = (each for each in (options.lock, options.audit) if isinstance(each, str | os.PathLike))
+    files += map(os.path.abspath, kept)  # workers can no more change these than the policy
     sections = policy.sections().values()
     preload = tuple(dict.fromkeys(rule for rules in sections for rule in rules.preload))
     staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
+    lock = None
+    if options.lock is not None:
+        from .lock import Lock
+
+        lock = Lock(options.lock)
+        lock.check_inputs(policy, staged)
     if ceiling:
         from ..policy.ceiling import check_ceiling
 
@@ -87,4 +111,4 @@ def prepare(options: Options) -> Setup:
             raise PolicyError(
                 "cave_sandbox_profile_invalid", message, "Make it, or correct the path."
             ) from None
-    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans)
+    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, lock)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -9,6 +10,7 @@ from ..errors import ToolError
 
 Effect = Literal["read", "write", "external"]
 MARK = "__cavetrio_tool__"
+_LONGEST_PROGRESS = 4000
 
 _Parameters = ParamSpec("_Parameters")
 _Value = TypeVar("_Value")
@@ -41,7 +43,10 @@ def tool(function: Any = None, /, *, effect: Effect = "read", timeout: float | N
 
 
 def progress(done: float | str | None = None, total: float | None = None, message: str | None = None) -> None:
-    """Tell a caller that streams this call how far it has come. Outside a sandbox it does nothing."""
+    """Tell a caller that streams this call how far it has come.
+
+    Outside a sandbox, and in a process that the call has started, it does nothing.
+    """
     from ..wire import codec
     from .channel import Channel
 
@@ -50,8 +55,8 @@ def progress(done: float | str | None = None, total: float | None = None, messag
     numbers = [
         None if each is None else each if isinstance(each, int) else float(each) for each in (done, total)
     ]
-    if Channel.current:
-        text = None if message is None else str(message)
+    if Channel.current and Channel.current.owner == os.getpid():
+        text = None if message is None else str(message)[:_LONGEST_PROGRESS]
         Channel.current.send(
             codec.encode({"type": "progress", "done": numbers[0], "total": numbers[1], "text": text})
         )
@@ -70,15 +75,24 @@ class _Host:
 
 
 def _ask_host(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, which is slow
+
     from ..wire import codec
     from .channel import Channel
 
     if (channel := Channel.current) is None:
         raise RuntimeError("cavetrio.host works only inside a sandbox, once the call has begun")
+    if channel.owner != os.getpid():
+        raise RuntimeError("cavetrio.host works only in the call's own process, not in one that it started")
     question = codec.encode({"type": "host_call", "name": name, "args": arguments, "kwargs": keywords})
     with channel.asking:
-        channel.send(question)
-        answer, _ = channel.receive()
+        # If a handler raised while we wait, this answer would be taken for the next question's.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            channel.send(question)
+            answer, _ = channel.receive()
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     if "code" in answer:
         raise ToolError(answer["code"], answer["message"])
     return codec.decode(answer["value"])
