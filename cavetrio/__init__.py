@@ -3,6 +3,8 @@
 Names load on first use, so that a tool's `import cavetrio` brings in nothing of the host's half.
 """
 
+import sys
+
 from .errors import (
     CallRefused,
     IsolationError,
@@ -58,13 +60,20 @@ _HOMES = {
     "supervisor.sandbox": ("Events", "Sandbox", "Session", "open_sandbox"),
     "worker.api": ("host", "progress", "tool"),
 }
+_LINUX_ONLY = ("supervisor.blocking", "supervisor.sandbox")
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                value = globals()[name] = getattr(__import__(home, globals(), None, [name], 1), name)
+                if sys.platform != "linux" and home in _LINUX_ONLY:
+                    from .other_systems import stand_in
+
+                    value = stand_in(name)
+                else:
+                    value = getattr(__import__(home, globals(), None, [name], 1), name)
+                globals()[name] = value
                 return value
         raise AttributeError(f"module 'cavetrio' has no attribute {name!r}")
 

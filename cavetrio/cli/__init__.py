@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -17,8 +18,27 @@ _COMMANDS = {
     "learn": "learn",
     "policy": "policy",
     "doctor": "doctor",
+    "build": "build",
     "mcp": "mcp",
 }
+_PORTABLE = ("policy", "doctor")
+
+
+def _needing_linux(name: str) -> click.Command:
+    from ..other_systems import refuse
+    from .terminal import report
+
+    @click.command(name, help="Needs Linux.", context_settings={"ignore_unknown_options": True})
+    @click.option("--json", "as_json", is_flag=True, hidden=True)
+    @click.argument("arguments", nargs=-1)
+    def command(as_json: bool, arguments: tuple[str, ...]) -> None:
+        try:
+            refuse()
+        except SandboxError as error:
+            report(error, as_json=as_json)
+        sys.exit(125 if name == "run" else 2)  # any lower status could be the command's own
+
+    return command
 
 
 class _Commands(click.Group):
@@ -28,6 +48,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        if sys.platform != "linux" and cmd_name not in _PORTABLE:
+            return _needing_linux(cmd_name)
         command: click.Command = getattr(import_module(f".{_COMMANDS[cmd_name]}", __name__), cmd_name)
         return command
 
