@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..errors import PolicyError
 from ..policy.guards import is_default_secret
@@ -63,10 +66,7 @@ class Files:
         return self.contents[path]
 
     def _read(self, path: str, reason: str, secret_allowed: bool) -> bytes:
-        # The checks look at the open file, so swapping a symlink cannot get between them and the read.
-        handle = os.open(path, os.O_PATH | os.O_CLOEXEC)
-        try:
-            real = os.readlink(f"/proc/self/fd/{handle}")
+        with _held(path) as (name, real):
             if not any(is_within(real, root) for root in self.roots):
                 own = any(is_within(path, root) for root in self.roots)
                 if own or not any(is_within(real, root) for root in self.editable_roots):
@@ -77,17 +77,28 @@ class Files:
                     f"{path!r} ({reason}) is a link to {real!r}, a well-known place for secrets",
                     "Remove the link, or name it exactly in sources.include.",
                 )
-            status = os.fstat(handle)
+            status = os.stat(name)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(0, "not a regular file")
             if path.endswith(".py") and status.st_size > MAX_SOURCE_BYTES:
                 raise _too_large(f"{path!r} is larger than {MAX_SOURCE_BYTES >> 20} MiB")
             if self.size + status.st_size > MAX_BYTES:
                 raise _too_large(f"with {path!r}, the sources are larger than {MAX_BYTES >> 20} MiB")
-            with open(f"/proc/self/fd/{handle}", "rb") as file:
+            with open(name, "rb") as file:
                 return file.read(status.st_size)
-        finally:
-            os.close(handle)
+
+
+@contextmanager
+def _held(path: str) -> Iterator[tuple[str, str]]:
+    """A name for this very file, so that no swapped symlink gets past the checks, and its real path."""
+    if sys.platform != "linux":  # only to explain a policy: no sandbox opens here
+        yield path, os.path.realpath(path)
+        return
+    handle = os.open(path, os.O_PATH | os.O_CLOEXEC)
+    try:
+        yield f"/proc/self/fd/{handle}", os.readlink(f"/proc/self/fd/{handle}")
+    finally:
+        os.close(handle)
 
 
 def _too_large(message: str) -> PolicyError:
