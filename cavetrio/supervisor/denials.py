@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ..errors import SandboxError, ToolFailed
+from ..errors import CallRefused, SandboxError, ToolFailed
 from ..policy.access import exec_hint, explain_path, is_scratch, is_shown
 from ..policy.paths import is_beneath
 from ..policy.plan import Plan
@@ -34,7 +34,6 @@ _PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
     "no such file": errno.ENOENT,
     ": not found": errno.ENOENT,
 }
-_NOT_STARTED = ("cave_sandbox_program_not_found", "cave_sandbox_program_not_startable")
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019]+)['"\u2019]""")
@@ -77,7 +76,7 @@ def from_failure(
     code = traceback[-_TAIL:].splitlines()
     reported = islice(paths, _MOST_PATHS)
     complaints = [_Complaint(number, path, _deed_in_traceback(code, path)) for number, path in reported]
-    if error and error.code in _NOT_STARTED:
+    if isinstance(error, CallRefused) and error.code.startswith("cave_sandbox_program_"):
         complaints.append(_Complaint(errno.ENOENT, os.path.join(start, arguments[0]), "read"))
     command = " ".join(arguments)[-_TAIL:]
     complaints += _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, command)

@@ -154,9 +154,8 @@ def test_renaming_a_parent_uncovers_nothing(opened):
             assert not folder.can(f"os.rename({parent!r}, 'moved')")
         assert folder.can_write("conf/live/other")
         assert not folder.can("os.rename('sub', 'moved'); open('moved/key.pem')")
-        now = "moved" if LEVEL == "namespaces" else "sub"  # without mounts, it stays where it is
-        assert (folder.path / now / "key.pem").exists()
-        assert not folder.can_read(f"{now}/key.pem") and not folder.can_read(f"{now}/.ssh/id")
+        assert (folder.path / "moved/key.pem").exists()
+        assert not folder.can_read("moved/key.pem") and not folder.can_read("moved/.ssh/id")
 
 
 def test_moves_between_folders_still_work(opened):
@@ -195,7 +194,9 @@ def test_an_untracked_secret_shows_the_same_status(opened):
     git(opened.path, "init", "-q")
     with opened() as folder:
         inside = folder.shell("git status --porcelain").stdout
-    assert inside == git(opened.path, "status", "--porcelain") and b"?? .env\n" in inside
+        expected = git(opened.path, "status", "--porcelain")
+        assert folder.shell("git add -A; git ls-files .env plain").stdout == b"plain\n"
+    assert inside == expected and b"?? .env\n" in inside
 
 
 def test_the_policy_and_the_sources_are_read_only(opened):
