@@ -34,9 +34,9 @@ async def enter(*entry) -> Sandbox | Result | None:
         pass
 
 for entry in ([], ["tools.py"]):
-    for way in (lambda: trio.run(enter, *entry), lambda: asyncio.run(enter(*entry)), lambda: open_sandbox_sync(*entry)):
+    for way in ("trio.run(enter, *entry)", "asyncio.run(enter(*entry))", "open_sandbox_sync(*entry)"):
         try:
-            way()
+            eval(way)
         except IsolationError as error:
             print(json.dumps([error.code, error.message, error.hint]))
 """
@@ -59,7 +59,7 @@ def host(request):
 @pytest.fixture
 def run(host, tmp_path):
     files = {
-        "tools.py": f"import cavetrio\nopen({str(tmp_path / 'ran')!r}, 'w')\n@cavetrio.tool\ndef nothing(): ...",
+        "tools.py": f"open('{tmp_path}/ran', 'w')\nimport cavetrio\n@cavetrio.tool\ndef nothing(): ...",
         "good.yaml": "filesystem: {read: [data]}\nnetwork: {allow: [example.com]}\nsyscalls: {deny: [mkdir]}",
         "bad.yaml": "netwrok: false",
         "data/file": "",

@@ -138,7 +138,7 @@ def test_signals(attempt):
         attempt(f"ask_for_sigio({pid})")
         assert bystander.communicate()[0] == b"[]\n"
     assert "done" not in outcomes.values()
-    own = "child = subprocess.Popen(['sleep', '20'], process_group=0); os.{}(child.pid, 15); assert child.wait() == -15"
+    own = "p = subprocess.Popen(['sleep', '20'], process_group=0); os.{}(p.pid, 15); assert p.wait() == -15"
     assert set(attempt(own.format("kill"), own.format("killpg")).values()) == {"done"}
 
 
