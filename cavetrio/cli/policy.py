@@ -209,7 +209,10 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict
             return explain_connect(plan, *parse_authority(target, 443))
         except ValueError as error:
             raise click.BadParameter(f"expected HOST or HOST:PORT: {error}", param_hint="TARGET") from None
-    return explain_path(plan, "read" if kind == "read" else "write", os.path.expanduser(target))
+    explain = explain_path
+    if sys.platform == "linux":  # the walk that finds guarded symlinks needs it
+        from ..supervisor.explaining import explain_on_disk as explain
+    return explain(plan, "read" if kind == "read" else "write", os.path.expanduser(target))
 
 
 @policy.command()
