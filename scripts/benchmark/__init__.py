@@ -1,0 +1,1 @@
+"""Times cavetrio beside its peers. Run it with scripts/bench."""

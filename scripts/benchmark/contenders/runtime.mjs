@@ -1,0 +1,16 @@
+// Runs each line of stdin under sandbox-runtime's library, and prints [seconds, status, stdout, stderr].
+import { spawnSync } from "node:child_process";
+import { createInterface } from "node:readline";
+
+const [library, settings] = process.argv.slice(2);
+const { SandboxManager } = await import(library);
+
+await SandboxManager.initialize(JSON.parse(settings));
+for await (const line of createInterface({ input: process.stdin })) {
+  const began = performance.now();
+  const done = spawnSync(await SandboxManager.wrapWithSandbox(line), { shell: true, encoding: "utf8" });
+  const seconds = (performance.now() - began) / 1000;
+  SandboxManager.cleanupAfterCommand();
+  console.log(JSON.stringify([seconds, done.status ?? -1, done.stdout, done.stderr]));
+}
+await SandboxManager.reset();

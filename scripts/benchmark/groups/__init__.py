@@ -1,0 +1,12 @@
+"""The work, in groups that can be run by name. Each is given an empty folder, and yields its work."""
+
+from .calls import calls, interfaces, levels, mcp, sessions
+from .commands import cancelling, commands, jobs
+from .network import network
+from .payloads import payloads
+from .resting import memory, opening, policies
+from .wide import wide
+
+_USUAL = calls, commands, sessions, interfaces, levels, mcp, cancelling, jobs, network, payloads
+USUAL = {group.__name__: group for group in (*_USUAL, opening, policies, memory)}
+GROUPS = {**USUAL, "wide": wide}

@@ -1,0 +1,1 @@
+"""The code that is timed, inside each sandbox and outside."""

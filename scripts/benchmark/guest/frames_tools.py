@@ -1,0 +1,5 @@
+import frames
+
+from cavetrio import tool
+
+totals = tool(frames.totals)
