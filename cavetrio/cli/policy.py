@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
 import click
@@ -16,7 +16,6 @@ import click
 from ..errors import SandboxError
 from ..policy import load_policy, widenings
 from ..policy.access import Verdict, explain_connect, explain_exec, explain_path
-from ..policy.checks import find_problems
 from ..policy.hosts import parse_authority
 from ..policy.model import Origin
 from ..policy.plan import Plan, compile_plan
@@ -26,6 +25,7 @@ from ..policy.syscalls import explain_syscall, syscall_hint
 from ..staging import find_interpreter, stage
 from ..wire.blueprint import Role
 from .options import json_option
+from .policy_checks import find_problems
 from .terminal import print_json, printable, report
 
 
@@ -209,10 +209,12 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict
             return explain_connect(plan, *parse_authority(target, 443))
         except ValueError as error:
             raise click.BadParameter(f"expected HOST or HOST:PORT: {error}", param_hint="TARGET") from None
-    explain = explain_path
-    if sys.platform == "linux":  # the walk that finds guarded symlinks needs it
-        from ..supervisor.explaining import explain_on_disk as explain
-    return explain(plan, "read" if kind == "read" else "write", os.path.expanduser(target))
+    access: Literal["read", "write"] = "read" if kind == "read" else "write"
+    if sys.platform != "linux":  # the walk that finds guarded symlinks needs it
+        return explain_path(plan, access, os.path.expanduser(target))
+    from ..supervisor.explaining import explain_on_disk
+
+    return explain_on_disk(plan, access, os.path.expanduser(target))
 
 
 @policy.command()

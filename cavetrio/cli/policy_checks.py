@@ -9,12 +9,12 @@ from functools import partial
 import attrs
 
 from ..errors import PolicyError
+from ..policy.loader import PolicySource, read_policy
+from ..policy.model import Origin, Rule, Rules
+from ..policy.plan import compile_plan
+from ..policy.problems import Problem, Problems
+from ..policy.syscalls import syscall_problems
 from ..staging import find_interpreter, stage
-from .loader import PolicySource, read_policy
-from .model import Origin, Rule, Rules
-from .plan import compile_plan
-from .problems import Problem, Problems
-from .syscalls import syscall_problems
 
 
 def find_problems(source: PolicySource) -> list[Problem]:
