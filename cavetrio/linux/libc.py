@@ -8,6 +8,9 @@ import os
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall = _libc.syscall
 _syscall.restype = ctypes.c_long
+# As pointers, numbers fill their whole register, and bytes go by address.
+_syscall.argtypes = [ctypes.c_void_p] * 7
+_UNUSED = (0,) * 6
 
 # Calls since Linux 5.1 have one number everywhere. Older ones are listed as (x86-64, aarch64).
 _COLUMN = int(os.uname().machine == "aarch64")
@@ -42,9 +45,7 @@ _NUMBERS = {
 
 def syscall(name: str, *arguments: int | bytes | None) -> int:
     """Make a system call. Bytes are passed by address, and the kernel must only read them."""
-    # ctypes would pass a bare int as 32 bits, and leave the register's upper half undefined.
-    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = _syscall(_NUMBERS[name], *widened)
+    result: int = _syscall(_NUMBERS[name], *arguments, *_UNUSED[len(arguments) :])
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
@@ -53,7 +54,7 @@ def syscall(name: str, *arguments: int | bytes | None) -> int:
 
 def address_of(data: bytes) -> int:
     """For a structure that points at `data`, which the caller keeps alive."""
-    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+    return ctypes.c_void_p.from_buffer_copy(ctypes.c_char_p(data)).value or 0
 
 
 def flush_c_streams() -> None:

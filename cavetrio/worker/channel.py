@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import marshal
 import os
+import select
 from _socket import socket
 
 from ..wire import packets
@@ -34,6 +35,9 @@ class Channel:
         channel = Channel()
         channel.asking.acquire()
         return channel
+
+    def has_message(self) -> bool:
+        return bool(select.select([CHANNEL], [], [], 0)[0])
 
     def receive(self) -> tuple[dict[str, Any], list[int]]:
         """The supervisor's next message. It sends one at a time."""

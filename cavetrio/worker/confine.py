@@ -15,7 +15,7 @@ class Cocoon:
 
     def __init__(self, worker_filter: bytes, *, has_namespaces: bool) -> None:
         self._join = namespaces.join if has_namespaces else _knock
-        self._filter = worker_filter
+        self._filter = worker_filter if has_namespaces else b""  # it takes `setns` away again
         listed = map(int, os.listdir("/proc/self/fd"))
         self._of_libraries = [each for each in listed if each > CHANNEL and _is_open(each)]
         self._useless = os.open("/dev/null", os.O_PATH)
@@ -30,7 +30,8 @@ class Cocoon:
         os.chdir(workspace)
         capabilities.drop_all()
         landlock.enforce(ruleset)
-        seccomp.load(self._filter)
+        if self._filter:
+            seccomp.load(self._filter)
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         os.dup2(channel, CHANNEL, inheritable=False)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..wire import codec
 from ..wire.objects import loaded_class
 from .failures import describe_failure
+from .shutdown import forget_template_hooks
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Program
@@ -46,6 +47,7 @@ class Libraries:
         # Libraries leave idle threads, and a worker that is forked beside them works all the same.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="cavetrio[.]worker[.]")
         self._generators = _find_generators()
+        forget_template_hooks()
         return None
 
     def reseed(self) -> None:

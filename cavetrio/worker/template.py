@@ -58,7 +58,9 @@ def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
 
     libraries = Libraries(program)
     if program["role"] == "tools":
-        from .tools import serve
+        from .tools import serve, warm_up
+
+        warm_up()
     else:
         from .sessions import serve
     return (lambda options: serve(libraries, options)), libraries.load

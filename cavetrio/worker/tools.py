@@ -17,13 +17,14 @@ from .inputs import apply_inputs
 from .loading import Libraries
 from .signature import InvalidParameters, Signature
 
+_ROUNDS_TO_SPECIALISE = 10
+
 Tools = dict[str, Callable[..., Any]]
 
 
 def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     channel = Channel()
     libraries.reseed()
-    shutdown.forget_template_hooks()
     # A call's own variables, workspace or network must be there when the user's modules run.
     request = _receive(channel, options) if options["imports_late"] else None
     Channel.current = channel if request else None  # an answer from the host would race with the request
@@ -35,7 +36,8 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     if request is None:
         for signature in signatures.values():
             signature.prepare()
-        _rehearse()
+        if not channel.has_message():
+            _rehearse()
         request = _receive(channel, options)
     Channel.current = channel
     name = request["tool"]
@@ -160,7 +162,15 @@ def _rehearsal(text: str, count: int = 1) -> dict[str, Any]:
 
 
 _REHEARSAL = Signature(_rehearsal)
-_REHEARSAL.prepare()
+
+
+def warm_up() -> None:
+    """In the template. Python fills its caches as code first runs, which in a worker would copy pages."""
+    from .. import tool
+
+    for _ in range(_ROUNDS_TO_SPECIALISE):
+        Signature(tool(_rehearsal)).prepare()
+        _rehearse()
 
 
 def _rehearse() -> None:
