@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..errors import PolicyError
+from ..linux import landlock
 from ..policy.model import Rules
 from . import endings, records, requests
 from .call import run_call
 from .job import Job, Kind
-from .keeper import Keeper
+from .keeper import Keeper, cannot_confine
 from .lane import Lane
 from .requests import Arguments, PathLike, StepArguments
 from .result import Result, Tool, Usage
@@ -71,6 +72,8 @@ class Supervisor:
 
     async def open(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
+        if not landlock.kernel_abi():
+            raise cannot_confine("this kernel has no Landlock")
         if self.options.audit is not None:
             from .audit import AuditLog
 

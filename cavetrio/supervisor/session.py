@@ -13,7 +13,8 @@ import os
 import select
 import socket
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -117,7 +118,7 @@ class SessionState:
 
     @trio.lowlevel.enable_ki_protection
     async def step(self, job: Job, transcript: Transcript) -> Result:
-        self._gate.job, self._gate.transcript = job, transcript
+        self._gate.turn_to(job, transcript)
         if self._unreported:
             transcript.write("stdout", self._unreported.read("stdout"))
             transcript.write("stderr", self._unreported.read("stderr"))
@@ -257,9 +258,20 @@ class SessionState:
                 self._obstacle = exchange.reply.get("obstacle")
         return exchange
 
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        """No shield holds against Ctrl-C in trio's main task, and half a rollback must not pass for one."""
+        try:
+            with trio.CancelScope(shield=True):
+                yield
+        except KeyboardInterrupt:
+            self._ending = self._ending or step_endings.lost("Ctrl-C came while a step was being ended")
+            self._cell.tell("roll back")  # which kills whatever the step started
+            raise
+
     async def _ask(self, question: str, *, until: str) -> tuple[_Said, list[int]]:
         """Nothing, if the cell has gone."""
-        with trio.CancelScope(shield=True), suppress(CellGone):
+        with self._uninterrupted(), suppress(CellGone):
             return await self._cell.ask(question, until=until)
         return [], []
 
@@ -267,11 +279,11 @@ class SessionState:
         """Kill all but the sleeping copy, and wake that. Returns what the cell said meanwhile."""
         cell, worker = self._cell, self._cell.worker
         self._is_saved, self._unconfirmed = False, None
-        if worker.is_known:
-            worker.kill()  # or, by taking the copy's name, it could be the one that is spared
         said, copy = await self._ask("roll back", until="rolled back")
         if copy:
-            with trio.CancelScope(shield=True):
+            if worker.is_known:
+                worker.kill()  # by taking the copy's name, it may be the one that was spared
+            with self._uninterrupted():
                 await cell.wait_for_exit_report()
             if _has_exited(copy[0]):
                 os.close(copy.pop())

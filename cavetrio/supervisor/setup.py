@@ -81,6 +81,12 @@ def prepare(options: Options) -> Setup:
     kept = (each for each in (options.lock, options.audit) if isinstance(each, str | os.PathLike))
     files += map(os.path.abspath, kept)  # workers can no more change these than the policy
     sections = policy.sections().values()
+    for rules in sections:  # a section's filter is compiled only when it is first used
+        if rules.allow_syscalls or rules.deny_syscalls:
+            from ..policy.syscalls import syscall_problems
+
+            for wrong, message, hint in syscall_problems(rules.allow_syscalls, rules.deny_syscalls):
+                raise PolicyError("cave_sandbox_profile_invalid", f"{wrong.origin}: {message}", hint)
     preload = tuple(dict.fromkeys(rule for rules in sections for rule in rules.preload))
     staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
     lock = None

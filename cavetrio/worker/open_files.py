@@ -32,11 +32,15 @@ class OpenFiles:
     """Finding the objects means walking the heap, so they are remembered while the same files stay open."""
 
     def __init__(self) -> None:
+        self._own_count = _count_descriptors()
         self._written: set[tuple[int, int]] = set()
         self._objects: list[weakref.ref[io.IOBase]] = []
 
     def flush(self) -> None:
         shutdown.flush_output()
+        if self._own_count and _count_descriptors() == self._own_count:
+            self._written.clear()
+            return
         written = {
             (descriptor, status.st_ino)
             for descriptor, status in open_descriptors().items()
@@ -53,6 +57,11 @@ class OpenFiles:
         for reference in self._objects if written else ():
             with suppress(Exception):  # the data stays in the buffer, and the user's own close will raise
                 reference().flush()  # type: ignore[union-attr]
+
+
+def _count_descriptors() -> int:
+    """Much quicker than listing them. It is 0 before Linux 6.2."""
+    return os.stat("/proc/self/fd").st_size
 
 
 def _is_writable(descriptor: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 from _socket import socket
 from typing import Any, NoReturn
@@ -14,15 +15,16 @@ from .open_files import OpenFiles
 from .snapshot import Snapshot
 from .steps import Interpreter
 
+_REHEARSAL = marshal.dumps({"code": "x", "room": 1 << 20, "env": {}, "files": {}})
+
 
 def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     channel = Channel()
     libraries.reseed()
     shutdown.forget_template_hooks()
-    interpreter, open_files = Interpreter(), OpenFiles()
     opening, (rescue,) = channel.receive()
     os.environ.update(opening["env"])
-    snapshot = Snapshot(socket(fileno=rescue))
+    interpreter, open_files, snapshot = Interpreter(), OpenFiles(), Snapshot(socket(fileno=rescue))
     steps = 0
     # Between steps the channel is ours: a thread's question to the host waits for the next step.
     channel.asking.acquire()
@@ -32,6 +34,7 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
             continue
         channel.send(b'{"type":"saved","steps":%d,"obstacle":"%b"}' % (steps, snapshot.obstacle.encode()))
         # After a fork, each page that is written costs a fault. Better now than during the step.
+        apply_inputs(marshal.loads(_REHEARSAL), options["workspace"])
         interpreter.rehearse()
         open_files.flush()
         request, _ = channel.receive()

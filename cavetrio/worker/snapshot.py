@@ -19,6 +19,7 @@ from .open_files import open_descriptors
 
 # Threads of these pools do not survive a fork, and the library waits for them for ever.
 _FATAL_THREADS = ("polars", "rayon", "tokio", "async-executor")
+_IDLE_THREADS = ("polars-ooc",)  # importing polars starts this cleaner, which nothing waits for
 _ALL_SIGNALS = _signal.valid_signals()
 _OMP_PAUSE_SOFT = 1
 
@@ -27,7 +28,7 @@ class Snapshot:
     def __init__(self, rescue: socket) -> None:
         self._rescue = rescue
         self._copy = 0
-        self._harmless_threads: set[str] = set()
+        self._known_threads: set[str] = set()
         self.obstacle = ""  # why there is no copy: "threads" or "fork"
 
     def replace(self) -> bool:
@@ -62,12 +63,14 @@ class Snapshot:
     def _prepare_threads(self) -> bool:
         """Stop the native pools that can start again by themselves. False if one that cannot is left."""
         threads = os.listdir("/proc/self/task")[1:]
-        if len(threads) <= _thread._count() or self._harmless_threads.issuperset(threads):
+        if len(threads) <= _thread._count():
             return True
-        if any(_name_of(thread).startswith(_FATAL_THREADS) for thread in threads):
+        names = map(_name_of, threads)
+        if any(name.startswith(_FATAL_THREADS) and not name.startswith(_IDLE_THREADS) for name in names):
             return False
-        _pause_openmp()
-        self._harmless_threads = set(threads)
+        if not self._known_threads.issuperset(threads):  # looking for the runtime takes a millisecond
+            _pause_openmp()
+            self._known_threads = set(threads)
         return True
 
     def _fork(self, descriptors: dict[int, os.stat_result]) -> bool:

@@ -7,6 +7,7 @@ import builtins
 import inspect
 import linecache
 import sys
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -17,7 +18,8 @@ from .failures import describe_failure
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LAST = "<value>"  # no code can name it
 _ENVELOPE = 100  # bytes for a reply's keys
-_REHEARSAL = "x = len([0.5, 'a'])\nx += 1\n{'x': x}"
+_REHEARSAL = "x = len([0.5, 'a'])\nx += 1\nx"
+_Show = Callable[[Any], list[dict[str, Any]]]
 
 
 class Interpreter:
@@ -33,20 +35,22 @@ class Interpreter:
     def run(self, source: str, room: int) -> bytes:
         """The reply, in at most `room` bytes."""
         self._count += 1
-        name = f"<step {self._count}>"
+        return self._run(source, f"<step {self._count}>", self._names, self._displays.take, room)
+
+    def rehearse(self) -> None:
+        """Take the path of a step, and leave no trace."""
+        self._run(_REHEARSAL, "<rehearsal>", {}, lambda _: [], 1 << 20)
+
+    def _run(self, source: str, name: str, names: dict[str, Any], show: _Show, room: int) -> bytes:
         lines = source.replace("\r\n", "\n").split("\n")
         linecache.cache[name] = (len(source), None, [line + "\n" for line in lines], name)
         try:
-            value = self._evaluate(_compile(source, name), self._names)
+            value = self._evaluate(_compile(source, name), names)
         except BaseException as error:  # `sys.exit()` too: the state is worth more than the wish to leave
             value, reply = None, describe_failure("raised", error)
         else:
             reply = {"type": "value"}
-        return _fit(reply, value, self._displays.take(value), room)
-
-    def rehearse(self) -> None:
-        """Take the path of a step, and leave no trace."""
-        _fit({"type": "value"}, self._evaluate(_compile(_REHEARSAL, "<rehearsal>"), {}), [], 1 << 20)
+        return _fit(reply, value, show(value), room)
 
     def _evaluate(self, code: CodeType, names: dict[str, Any]) -> Any:
         coroutine = eval(code, names)

@@ -70,10 +70,11 @@ def test_closing_ends_the_calls_of_other_threads(marker):
         box.run(["true"])
 
 
-def test_a_failure_to_open_leaves_nothing():
+@pytest.mark.parametrize("policy", [{"network": True}, {"sessions": {"syscalls": {"allow": ["ptrace"]}}}])
+def test_a_failure_to_open_leaves_nothing(policy):
     processes, threads = set(descendants()), supervisors()
     with pytest.raises(PolicyError):
-        cavetrio.open_sandbox_sync(policy={"network": True})
+        cavetrio.open_sandbox_sync(policy=policy)
     assert supervisors() <= threads and set(descendants()) <= processes
 
 

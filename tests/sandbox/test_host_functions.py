@@ -149,7 +149,7 @@ def test_it_is_cancelled_with_the_call_and_the_session_goes_on(run_async):
                 await python.exec("host.wait(True)")
             assert endings == [True]
             with pytest.raises(LimitExceeded):
-                await python.exec("host.wait(False)", timeout=0.3)
+                await python.exec("host.wait(False)", timeout=0.5)
             assert endings == [True, False]
             assert (await python.exec("host.echo(1)")).value == 1
 

@@ -318,16 +318,8 @@ def test_a_rollback_ends_the_sessions_processes(python, marker):
 
 
 def test_a_death_between_steps_is_mended_and_told(python, marker):
-    step(
-        python,
-        f"""
-        import ctypes, os, signal
-        x = 1
-        signal.signal(signal.SIGUSR1, lambda *_: os._exit(1))
-        import subprocess
-        subprocess.Popen(["sh", "-c", "until [ -e go ]; do sleep 0.01; done; kill -9 $PPID; : {marker}"])
-        """,
-    )
+    script = "until [ -e go ]; do sleep 0.01; done; while kill -9 $PPID 2>&-; do sleep 0.01; done"
+    python.exec(f"import subprocess; x = 1; subprocess.Popen(['sh', '-c', {script!r}, {marker!r}])")
     python.run(["touch", "go"])
     eventually(lambda: not running(marker))
     time.sleep(0.05)
@@ -459,7 +451,9 @@ def test_numpy_pandas_and_matplotlib_are_displayed_and_survive_a_rollback(data_b
 
 def test_polars_loses_the_session_only_if_it_needs_a_rollback(data_box):
     with data_box.session() as python:
-        python.exec("import polars as pl; df = pl.DataFrame({'a': [1, 1, 2]})")
+        python.exec("import polars as pl")
+        interrupt(python)
+        python.exec("df = pl.DataFrame({'a': [1, 1, 2]})")
         for _ in range(2):
             assert python.exec("df.lazy().group_by('a').len().collect().height").value == 2
         error = failure(python, "while True: pass", timeout=0.05)

@@ -143,8 +143,7 @@ def test_a_refusal_is_raised_on_entering(box):
 @pytest.mark.parametrize("write", ["print('x' * 4000)", "cavetrio.progress('x' * 4000)"])
 def test_a_reader_that_stops_holds_the_call_back_until_its_timeout(box, write):
     code = f"import cavetrio\nfor _ in range(16_000): {write}"
-    with box.stream("snippet", {"code": code}, timeout=0.3) as events:
-        next(events)
+    with box.stream("snippet", {"code": code}, timeout=0.5) as events:
         assert box.run(["true"]).exit_code == 0  # the only slot is free again
         held = []
         with pytest.raises(LimitExceeded, match="timeout"):
