@@ -12,6 +12,7 @@ from typing import Any, cast
 import attrs
 
 from ..errors import LimitExceeded, PolicyError, SandboxError
+from ..supervisor.records import find_tracer
 from ..supervisor.requests import find_tool
 from ..supervisor.result import Result, Tool
 from ..supervisor.sandbox import Events, Sandbox
@@ -59,6 +60,8 @@ async def serve(
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
     )
+    if not find_tracer():
+        server.middleware.clear()  # the SDK's one, which would make a span for each call and drop it
     async with aclosing(interpreter), Stdio() as stdio:
         if own:
             async with interpreter.turn():

@@ -98,7 +98,7 @@ def _advice(error: SandboxError, result: Result) -> str:
 def _reply(head: list[str], result: Result, tail: list[str], *, is_error: bool = False) -> Reply:
     found = list(_images(result))
     images = [image for image in found if len(image.data) <= _LARGEST_IMAGE][:_MOST_IMAGES]
-    parts = [*head, *_details(result), *tail]
+    parts = [*head, *_details(result), _denials(result, is_error), *tail]
     if left_out := len(found) - len(images):
         parts.append(f"{left_out} images are not shown: at most {_MOST_IMAGES}, of {_LARGEST_IMAGE:,} bytes.")
     return Reply(sendable("\n\n".join(filter(None, parts)) or "(no output)"), tuple(images), is_error)
@@ -117,9 +117,14 @@ def _details(result: Result) -> Iterator[str]:
         )
     if cut := [repr(name) for name in result.truncated if name != "value"]:  # a step is read by its text
         yield f"Cut or left out for their size: {_list(cut)}"
-    if result.denials:
-        lines = (f"- {each.kind} {each.target!r} (the rule: {each.hint})" for each in result.denials[-5:])
-        yield "\n".join(("The sandbox's policy refused:", *lines, _ON_DENIALS))
+
+
+def _denials(result: Result, is_error: bool) -> str:
+    """Libraries often try what they can do without, so after a success a denial is only a remark."""
+    lines = [f"- {each.kind} {each.target!r} (the rule: {each.hint})" for each in result.denials[-5:]]
+    if is_error:
+        return "\n".join(lines and ["The sandbox's policy refused:", *lines, _ON_DENIALS])
+    return "\n".join(lines and ["It finished, though the sandbox's policy refused:", *lines])
 
 
 def _images(result: Result) -> Iterator[Image]:

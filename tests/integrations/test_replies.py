@@ -53,3 +53,4 @@ def test_a_denial_says_that_retrying_will_not_help():
     text = word_error(ToolFailed("cave_sandbox_tool_failed", "OSError", "", result)).text
     assert "- read '/data' (the rule: filesystem: {read: [/data]})\nRetrying will not help" in text
     assert "for their size: 'stdout'" in text
+    assert "It finished, though" in word_value(result).text and "Retrying" not in word_value(result).text
