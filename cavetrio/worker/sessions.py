@@ -21,7 +21,6 @@ _REHEARSAL = marshal.dumps({"code": "x", "room": 1 << 20, "env": {}, "files": {}
 def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     channel = Channel()
     libraries.reseed()
-    shutdown.forget_template_hooks()
     opening, (rescue,) = channel.receive()
     os.environ.update(opening["env"])
     interpreter, open_files, snapshot = Interpreter(), OpenFiles(), Snapshot(socket(fileno=rescue))
