@@ -14,27 +14,72 @@ if TYPE_CHECKING:
 
 _LONGEST_PATH = 4096
 _CLONE_THREAD = 0x10000
+_STREAMS = {"/dev/stdin": "0", "/dev/stdout": "1", "/dev/stderr": "2"}
+_OWN_DESCRIPTORS = ("/proc/self/fd", "/proc/thread-self/fd", "/dev/fd")
+HERE = -100  # AT_FDCWD
+NO_FOLLOW = 0x100
+EMPTY_PATH = 0x1000
+
+
+def integer(call: Notification, index: int) -> int:
+    """An argument of type `int`."""
+    return (call.arguments[index] + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
 def read_text(call: Notification, index: int) -> str:
-    if not call.arguments[index]:
-        return ""
-    return os.fsdecode(
-        processes.read_memory(call.thread, call.arguments[index], _LONGEST_PATH).split(b"\0")[0]
-    )
+    try:
+        memory = processes.read_memory(call.thread, call.arguments[index], _LONGEST_PATH)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        memory = b""
+    if (end := memory.find(0)) < 0:
+        raise OSError(errno.ENAMETOOLONG if len(memory) == _LONGEST_PATH else errno.EFAULT, "no end to it")
+    return os.fsdecode(memory[:end])
+
+
+def descriptor_link(call: Notification, index: int) -> str:
+    """The link in /proc to the descriptor in an argument."""
+    if not os.path.lexists(link := f"/proc/{call.thread}/fd/{integer(call, index)}"):
+        raise OSError(errno.EBADF, "no such descriptor")
+    return link
 
 
 def start_link(call: Notification, folder_index: int | None) -> str:
     """The link in /proc to where a relative path starts."""
-    descriptor = 1 << 31 if folder_index is None else call.arguments[folder_index] & 0xFFFF_FFFF
-    return f"/proc/{call.thread}/" + (f"fd/{descriptor}" if descriptor < 1 << 31 else "cwd")
+    if folder_index is None or integer(call, folder_index) == HERE:
+        return f"/proc/{call.thread}/cwd"
+    return descriptor_link(call, folder_index)
+
+
+def absolute(call: Notification, folder_index: int | None, path: str) -> str:
+    """It is not resolved."""
+    if not path:
+        raise FileNotFoundError(errno.ENOENT, "an empty path")
+    if path[0] == "/":
+        return "/" + path.lstrip("/")
+    return f"{os.readlink(start_link(call, folder_index)).rstrip('/')}/{path}"
 
 
 def full_path(call: Notification, folder_index: int | None, path_index: int) -> str:
-    """Absolute, and not resolved."""
-    if not (path := read_text(call, path_index)):
-        raise FileNotFoundError(errno.ENOENT, "an empty path")
-    return path if path.startswith("/") else f"{os.readlink(start_link(call, folder_index))}/{path}"
+    return absolute(call, folder_index, read_text(call, path_index))
+
+
+def own_link(call: Notification, path: str) -> str | None:
+    """If `path` is one of the caller's ways to name a descriptor, the link to it that works for us."""
+    folder, _, name = path.rpartition("/")
+    number = name if folder in _OWN_DESCRIPTORS and name.isdigit() else _STREAMS.get(path)
+    return number and f"/proc/{call.thread}/fd/{number}"
+
+
+def past_own_link(call: Notification, path: str) -> str:
+    """For a path that goes on through a descriptor or /proc/self/cwd, which to us would mean our own."""
+    if path.startswith(("/proc/", "/dev/fd/")):
+        *start, rest = path.split("/", 4 if path.startswith(("/dev/", "/proc/self/cwd/")) else 5)
+        first = "/".join(start)
+        if link := (start_link(call, None) if first == "/proc/self/cwd" else own_link(call, first)):
+            return f"{os.readlink(link).rstrip('/')}/{rest}"
+    return path
 
 
 def accesses(call: Notification, name: str) -> list[tuple[str, str]]:

@@ -71,25 +71,21 @@ def connect_to_file(descriptor: int, file: int) -> None:
     connect(descriptor, struct.pack("H", socket.AF_UNIX) + b"/proc/self/fd/%d" % file)
 
 
-def connect_now(descriptor: int, host: str, port: int) -> None:
+def pack(host: str, port: int) -> bytes:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    start, packed = struct.pack("H", family) + port.to_bytes(2), socket.inet_pton(family, host)
+    return start + (bytes(4) + packed + bytes(4) if ":" in host else packed + bytes(8))
+
+
+def _connect_now(descriptor: int, address: bytes) -> None:
     """Waits for the outcome, even on a socket that does not block."""
-    if ":" in host:
-        packed = (
-            struct.pack("H", socket.AF_INET6)
-            + port.to_bytes(2)
-            + bytes(4)
-            + socket.inet_pton(socket.AF_INET6, host)
-            + bytes(4)
-        )
-    else:
-        packed = struct.pack("H", socket.AF_INET) + port.to_bytes(2) + socket.inet_aton(host) + bytes(8)
     try:
-        connect(descriptor, packed)
+        connect(descriptor, address)
     except BlockingIOError:
         connected = select.poll()
         connected.register(descriptor, select.POLLOUT)
         connected.poll(_PATIENCE * 1000)
-        connect(descriptor, packed)  # collects the outcome
+        connect(descriptor, address)  # collects the outcome
 
 
 def pair_with(client: socket.socket) -> socket.socket:
@@ -99,7 +95,7 @@ def pair_with(client: socket.socket) -> socket.socket:
         listener.bind((host, 0))
         listener.listen()
         listener.settimeout(_PATIENCE)
-        connect_now(client.fileno(), host, listener.getsockname()[1])
+        _connect_now(client.fileno(), pack(host, listener.getsockname()[1]))
         while True:
             server, peer = listener.accept()
             if peer == client.getsockname():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from errno import EAFNOSUPPORT, ENOSYS, EOPNOTSUPP, EPERM
+from errno import EAFNOSUPPORT, ENODEV, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM
 
 from .model import Condition
 from .syscall_clauses import AF_INET, AF_UNIX, SOCK_STREAM, SOCK_TYPE, Clause, narrowed
@@ -11,6 +11,10 @@ from .syscall_table import GROUPS, Call
 _FIRST_ABI_WITH_SIGNAL_SCOPE = 6
 _RLIMIT_LOCKS = 10
 _F_SETOWN, _F_SETOWN_EX = 8, 15
+_PR_SET_DUMPABLE = 4
+_SOL_IP, _SOL_SOCKET, _SOL_TCP = 0, 1, 6
+_HARMLESS_IP_OPTIONS = (1, 2, 10, 11, 24)  # TOS, TTL, MTU_DISCOVER, RECVERR, BIND_ADDRESS_NO_PORT
+_SO_BINDTODEVICE, _SO_BINDTOIFINDEX, _TCP_FASTOPEN_CONNECT = 25, 62, 30
 _PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
 
 
@@ -51,6 +55,20 @@ _ALWAYS = {
         _fail(EAFNOSUPPORT),
     ),
     **_each("bind listen", _keeper()),
+    # A source route, a multicast group or a device would put packets on the host's network.
+    "setsockopt": (
+        *(_plain(_is(1, _SOL_IP), _is(2, option)) for option in _HARMLESS_IP_OPTIONS),
+        _fail(ENOPROTOOPT, _is(1, _SOL_IP)),
+        *(_fail(EPERM, _is(1, _SOL_SOCKET), _is(2, each)) for each in (_SO_BINDTODEVICE, _SO_BINDTOIFINDEX)),
+        _fail(
+            EOPNOTSUPP, _is(1, _SOL_TCP), _is(2, _TCP_FASTOPEN_CONNECT)
+        ),  # it would connect after the check
+    ),
+    "ioctl": (
+        _fail(ENODEV, Condition(1, ">=", 0x8910), Condition(1, "<=", 0x894A)),
+    ),  # the host's interfaces
+    # It succeeds and does nothing: the keeper could neither serve nor meter the process. No core is dumped.
+    "prctl": (_fail(0, _is(0, _PR_SET_DUMPABLE)),),
     **_each("setsid setpgid", _keeper()),  # refused while a call is being killed, one group at a time
     # That limit is the mark by which the keeper knows a call's processes.
     "setrlimit": (_fail(EPERM, _is(0, _RLIMIT_LOCKS)),),

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _RLIMIT_LOCKS = 10
+_MOST_WALKS = 4
 # The list of a process's children can skip one while another is being reaped.
 _orphans_lock = _thread.allocate_lock()
 
@@ -94,10 +95,16 @@ class Family:
 
     def processes(self) -> list[int]:
         # The worker's line first: whatever drops out of it meanwhile is among the orphans by then.
-        found = self._with_descendants([self._worker])
-        with _orphans_lock:
-            orphans = _own_children()
-        return list(dict.fromkeys(found + self._with_descendants(orphans)))
+        found = dict.fromkeys(self._with_descendants([self._worker]))
+        seen: set[int] = set()
+        for _ in range(_MOST_WALKS):  # likewise for an orphan's line
+            with _orphans_lock:
+                orphans = [pid for pid in _own_children() if pid not in seen]
+            seen.update(orphans)
+            if not (more := self._with_descendants(orphans)):
+                break
+            found |= dict.fromkeys(more)
+        return list(found)
 
     def _with_descendants(self, roots: list[int]) -> list[int]:
         found = [pid for pid in roots if pid in self]

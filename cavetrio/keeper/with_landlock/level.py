@@ -12,11 +12,12 @@ import socket
 
 from ...linux import capabilities, prctl, processes
 from ...linux.processes import open_pidfd
+from .. import arguments
 from ..cell import Cell
 from ..level import fork, report_failure
 from ..skeleton import write_skeleton
 from . import family
-from .scratch import make_base, remove_tree
+from .scratch import make_base, remove_base
 from .site import LandlockSite
 from .ward import LandlockWard
 
@@ -57,7 +58,7 @@ class _Sweeper:
 
     def __exit__(self, *_: object) -> None:
         family.kill_descendants()
-        remove_tree(self._base)
+        remove_base(self._base)
 
 
 class _Landlock:
@@ -110,7 +111,7 @@ class _Landlock:
 
     def _admit(self, call: Notification) -> None:
         """A new worker joins its cell by calling `mq_notify`, which has no other use, on its door."""
-        door = os.readlink(f"/proc/{call.thread}/fd/{call.arguments[0] & 0xFFFF_FFFF}")
+        door = os.readlink(arguments.descriptor_link(call, 0))
         ward = next((each for each in list(self._wards.values()) if each.site.door == door), None)
         if not ward or not ward.link or processes.status_field(call.thread, b"PPid") != self._template:
             raise OSError(errno.EPERM, "not a new worker")

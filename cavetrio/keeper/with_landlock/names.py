@@ -7,14 +7,15 @@ import os
 import stat
 
 from ...linux.libc import syscall
+from ...linux.processes import Descriptor
 from .. import arguments
-from .places import Places, descriptor_link, exactly, folder_of, umask_of
+from .places import Places, exactly, path_of, umask_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
 
-_HERE = -100 & 0xFFFF_FFFF  # AT_FDCWD
+_HERE = arguments.HERE
 _REMOVE_FOLDER = 0x200
 _FOLLOW = 0x400
 _NO_REPLACE_OR_EXCHANGE = 0b11
@@ -43,56 +44,70 @@ def change_name(places: Places, call: Notification, name: str) -> None:
     twin, sources = NAME_CALLS[name]
     call.arguments = tuple(each[0] if isinstance(each, tuple) else call.arguments[each] for each in sources)
     last = call.arguments[-1] & 0xFFFF_FFFF
-    paths = [arguments.full_path(call, at, at + 1) for at in ((0, 2) if len(sources) == 5 else (0,))]
-    if not any(places.may_need_help(path, writing=True) for path in paths):
+    starts = (0, 2) if twin in ("linkat", "renameat2") else (0,)
+    is_ours = len(starts) == 2 and not places.landlock_can_move
+    try:
+        paths = [arguments.past_own_link(call, arguments.full_path(call, at, at + 1)) for at in starts]
+        if not is_ours and not any(places.may_need_help(path, writing=True) for path in paths):
+            return call.proceed()
+        reals = [places.resolve(path, follow=False) for path in paths]
+        if twin == "linkat":
+            with _source_of_link(places, call, paths[0]) as file:
+                reals[0] = path_of(file)
+    except OSError as error:
+        return places.leave_to_landlock(call, error)
+    pairs = zip(paths, reals, strict=True)
+    if not is_ours and not any(places.needs_help(path, real, writing=True) for path, real in pairs):
         return call.proceed()
-    follows = twin == "linkat" and bool(last & _FOLLOW)
-    reals = [places.resolve(path, follow=False) for path in paths]
-    if follows:
-        reals[0] = places.resolve(descriptor_link(call, paths[0]) or paths[0], follow=True)
-    if not any(places.needs_help(path, real, writing=True) for path, real in zip(paths, reals, strict=True)):
-        return call.proceed()
-    if twin in ("mkdirat", "mknodat", "symlinkat") and os.path.lexists(reals[0]):
+    if twin not in ("unlinkat", "renameat2") and os.path.lexists(reals[-1]):
         raise OSError(errno.EEXIST, "it exists")  # comes before any refusal, as `mkdir -p` expects
-    for real in reals:
-        if places.territory.is_fixed(real) and os.path.lexists(real):
-            raise OSError(errno.EBUSY, "a rule depends on it")
-        places.check(real, writing=True)
-        places.check(os.path.dirname(real), writing=True)
+    if any(os.path.basename(path.rstrip("/")) in ("", ".", "..") for path in paths):
+        return places.leave_to_landlock(call)  # no such call can succeed
+    if any(places.territory.is_fixed(real) and os.path.lexists(real) for real in reals):
+        raise OSError(errno.EBUSY, "a rule depends on it")
     if len({*map(os.path.dirname, reals)}) > 1 and any(map(places.territory.carries_an_exception, reals)):
         raise OSError(errno.EXDEV, "it holds a hidden or read-only file")
-    call.check_waiting()
-    if len(reals) == 2:
-        _move_or_link(twin, reals[0], reals[1], last)
-    else:
-        _make_or_remove(call, twin, reals[0], last)
-    call.answer()
-
-
-def _make_or_remove(call: Notification, twin: str, real: str, last: int) -> None:
-    folder, name = folder_of(real)
-    with folder:
-        if twin == "mkdirat":
-            os.mkdir(name, last & 0o1777 & ~umask_of(call), dir_fd=folder)
-        elif twin == "mknodat":
-            if stat.S_IFMT(last & 0xFFFF) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
-                raise OSError(errno.EPERM, "a device")
-            os.mknod(name, last & 0o171777 & ~umask_of(call), dir_fd=folder)
-        elif twin == "symlinkat":
-            os.symlink(arguments.read_text(call, 2), name, dir_fd=folder)
-        else:
-            (os.rmdir if last & _REMOVE_FOLDER else os.unlink)(name, dir_fd=folder)
-
-
-def _move_or_link(twin: str, old: str, new: str, flags: int) -> None:
-    new_folder, new_name = folder_of(new)
-    with new_folder:
+    # The kernel is given any final slash, by which the caller insists on a folder.
+    names = [os.path.basename(path.rstrip("/")) + "/" * path.endswith("/") for path in paths]
+    with places.reach_name(reals[-1]) as place:
         if twin == "linkat":
-            with exactly(old) as file:
-                os.link(f"/proc/self/fd/{file}", new_name, dst_dir_fd=new_folder)
-            return
-        if flags & ~_NO_REPLACE_OR_EXCHANGE:
-            raise OSError(errno.EINVAL, "a whiteout")
-        old_folder, old_name = folder_of(old)
-        with old_folder:
-            syscall("renameat2", old_folder, os.fsencode(old_name), new_folder, os.fsencode(new_name), flags)
+            with _source_of_link(places, call, paths[0]) as file:
+                places.check_file(file, writing=True)
+                call.check_waiting()
+                os.link(f"/proc/self/fd/{file}", names[1], dst_dir_fd=place.folder)
+        elif twin == "renameat2":
+            if last & ~_NO_REPLACE_OR_EXCHANGE:
+                raise OSError(errno.EINVAL, "a whiteout")
+            with places.reach_name(reals[0]) as source:
+                call.check_waiting()
+                old, new = map(os.fsencode, names)
+                syscall("renameat2", source.folder, old, place.folder, new, last)
+        else:
+            _make_or_remove(call, twin, place.folder, names[0], last)
+    return call.answer()
+
+
+def _source_of_link(places: Places, call: Notification, path: str) -> Descriptor:
+    flags = arguments.integer(call, 4)
+    if flags & ~(_FOLLOW | arguments.EMPTY_PATH):
+        raise OSError(errno.EINVAL, "unknown flags")
+    if flags & _FOLLOW and (link := arguments.own_link(call, path)):
+        return Descriptor(link)  # it may have no name yet
+    return exactly(places.resolve(path, follow=bool(flags & _FOLLOW) or path.endswith("/")))
+
+
+def _make_or_remove(call: Notification, twin: str, folder: int, name: str, last: int) -> None:
+    target = arguments.read_text(call, 2) if twin == "symlinkat" else ""
+    call.check_waiting()
+    if twin == "mkdirat":
+        os.mkdir(name, last & 0o1777 & ~umask_of(call), dir_fd=folder)
+    elif twin == "mknodat":
+        if stat.S_IFMT(last & 0xFFFF) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
+            raise OSError(errno.EPERM, "a device")
+        os.mknod(name, last & 0o171777 & ~umask_of(call), dir_fd=folder)
+    elif twin == "symlinkat":
+        os.symlink(target, name, dir_fd=folder)
+    elif last & ~_REMOVE_FOLDER:
+        raise OSError(errno.EINVAL, "unknown flags")
+    else:
+        (os.rmdir if last else os.unlink)(name, dir_fd=folder)

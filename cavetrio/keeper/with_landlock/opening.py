@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import os
+import select
 import stat
 import struct
+import time
 
 from ...linux import processes
 from ...linux.processes import Descriptor
 from .. import arguments
 from ..rights import SHOWN_IN_PROC
-from .places import Places, descriptor_link, exactly, folder_of, path_of, umask_of
+from .places import Place, Places, exactly, path_of, require, umask_of
 from .territory import lineage
 
 TYPE_CHECKING = False
@@ -29,6 +32,8 @@ _ONLY_FOR_LOOKING_UP = os.O_CREAT | os.O_NOFOLLOW
 _ABOUT_THE_HOST = ("net", "mounts", "mountinfo", "mountstats", "cgroup", "ns")
 _TERMINAL_NUMBER = 0x8004_5430  # TIOCGPTN
 _MOST_TERMINALS = 64
+_PIPE_PAUSE = 0.005
+_SPLICE_NONBLOCK = 2
 
 
 class Opener:
@@ -39,9 +44,8 @@ class Opener:
             *blueprint["files"],
             *(each for folder in blueprint["folders"] for each in lineage(folder)),
         }
-        self._terminals: dict[
-            str, int
-        ] = {}  # a descriptor of a closed one is dead, even if its name is reused
+        # A descriptor of a closed one is dead, even if its name is reused.
+        self._terminals: dict[str, int] = {}
 
     def forget(self) -> None:
         while self._terminals:
@@ -52,13 +56,19 @@ class Opener:
         flags = _CREAT_FLAGS if flags_index is None else call.arguments[flags_index] & 0x7FFF_FFFF
         if flags & os.O_PATH:
             return call.proceed()  # it gives no more than `stat` does
-        if flags & os.O_TRUNC and flags & os.O_ACCMODE not in (os.O_WRONLY, os.O_RDWR):
+        if flags & os.O_ACCMODE == os.O_ACCMODE:
+            return call.answer(errno.EACCES)  # neither to read nor to write, so Landlock would check nothing
+        if flags & os.O_TRUNC and not flags & os.O_ACCMODE:
             return call.answer(errno.EACCES)  # before ABI 3, Landlock would see only a read
         writing = bool(flags & (os.O_ACCMODE | os.O_CREAT))
-        places, path = self._places, arguments.full_path(call, folder_index, path_index)
+        places = self._places
+        try:
+            path = arguments.past_own_link(call, arguments.full_path(call, folder_index, path_index))
+        except OSError as error:
+            return places.leave_to_landlock(call, error)
         plain = os.path.normpath(path)
         if plain.startswith(("/proc/", "/dev/")) and not places.is_moved(plain):
-            if link := descriptor_link(call, plain):
+            if link := arguments.own_link(call, plain):
                 return self._open_again(call, link, flags)
             if plain.startswith("/proc/"):
                 return self._open_in_proc(call, plain, flags)
@@ -75,51 +85,69 @@ class Opener:
         if not places.may_need_help(plain, writing=writing):
             return call.proceed()
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
-        real = places.resolve(path, follow=not (flags & os.O_NOFOLLOW or is_exclusive))
+        wants_folder = path.endswith("/")
+        try:
+            real = places.resolve(path, follow=wants_folder or not (flags & os.O_NOFOLLOW or is_exclusive))
+        except OSError as error:
+            return places.leave_to_landlock(call, error)
         if not places.needs_help(plain, real, writing=writing):
             return call.proceed()
-        permissions = call.arguments[mode_index] & 0o1777
-        return self._open_real(call, real, flags, permissions)
+        if wants_folder and flags & os.O_CREAT:
+            return call.answer(errno.EISDIR)
+        if not flags & os.O_CREAT:
+            os.lstat(real)  # as under Landlock, a missing file is not a refusal
+        with places.reach(real, writing=False) as place:
+            return self._open_place(call, place, flags, call.arguments[mode_index] & 0o1777)
 
-    def _open_real(self, call: Notification, real: str, flags: int, permissions: int) -> None:
-        places = self._places
+    def _open_place(self, call: Notification, place: Place, flags: int, permissions: int) -> None:
         try:
-            found = exactly(real)
+            found = place.find()
         except FileNotFoundError:
             if not flags & os.O_CREAT:
                 raise
-            places.check(real, writing=True)
-            folder, name = folder_of(real)
+            require(place.mode, writing=True)
+            permissions &= ~umask_of(call)
+            call.check_waiting()
             try:
-                with folder:
-                    made = os.open(
-                        name, flags | os.O_EXCL | os.O_NOCTTY, permissions & ~umask_of(call), dir_fd=folder
-                    )
+                made = os.open(place.name, flags | os.O_EXCL, permissions, dir_fd=place.folder)
             except FileExistsError:  # another process came first
-                found = exactly(real)
+                found = place.find()
             else:
                 return _give(call, made, flags)
         with found:
-            mode = places.check(real, writing=bool(flags & os.O_ACCMODE))
             if flags & os.O_CREAT and flags & os.O_EXCL:
                 raise OSError(errno.EEXIST, "it exists")
-            kind = os.fstat(found).st_mode
-            if (stat.S_ISCHR(kind) or stat.S_ISBLK(kind)) and mode != "device":
-                raise OSError(errno.EACCES, "a device in a granted folder")
-            if stat.S_ISFIFO(kind):
-                return self._ward.in_a_thread(call, lambda: _open_pipe(call, real, flags))
-            is_nameless = flags & os.O_TMPFILE == os.O_TMPFILE
-            return _hand_over(call, found, flags, permissions & ~umask_of(call) if is_nameless else 0)
+            require(place.mode, writing=bool(flags & os.O_ACCMODE))
+            return self._open_found(call, found, place.mode, flags, permissions)
+
+    def _open_found(
+        self, call: Notification, file: int, mode: str | None, flags: int, permissions: int
+    ) -> None:
+        kind = os.fstat(file).st_mode
+        if (stat.S_ISCHR(kind) or stat.S_ISBLK(kind)) and mode != "device":
+            raise OSError(errno.EACCES, "a device in a granted folder")
+        if stat.S_ISDIR(kind) and flags & os.O_CREAT:
+            raise OSError(errno.EISDIR, "a folder")
+        if stat.S_ISFIFO(kind) and not flags & (os.O_NONBLOCK | os.O_RDWR):
+            pipe = os.dup(file)
+            try:
+                return self._ward.in_a_thread(call, lambda: _open_pipe(call, pipe, flags))
+            except OSError:
+                os.close(pipe)
+                raise
+        is_nameless = flags & os.O_TMPFILE == os.O_TMPFILE
+        return _hand_over(call, file, flags, permissions & ~umask_of(call) if is_nameless else 0)
 
     def _open_again(self, call: Notification, link: str, flags: int) -> None:
         """/dev/stdout and its like, whose file may be one that we opened."""
+        places, writing = self._places, bool(flags & os.O_ACCMODE)
         with Descriptor(link) as file:
             real = path_of(file)
-        if real in self._terminals:
-            return self._open_terminal(call, real, flags)
-        if real.startswith("/") and self._places.needs_help(real, real, writing=bool(flags & os.O_ACCMODE)):
-            return self._open_real(call, real, flags & ~os.O_CREAT, 0)
-        return self._places.leave_to_landlock(call)
+            if real in self._terminals:
+                return self._open_terminal(call, real, flags)
+            if not real.startswith("/") or not places.needs_help(real, real, writing=writing):
+                return places.leave_to_landlock(call)
+            return self._open_found(call, file, places.check_file(file, writing=writing), flags, 0o600)
 
     def _open_in_proc(self, call: Notification, path: str, flags: int) -> None:
         """A rule on /proc would show every process of the host, and the other calls' command lines."""
@@ -144,6 +172,8 @@ class Opener:
     def _open_terminal(self, call: Notification, path: str, flags: int) -> None:
         if path in self._terminals:
             return _hand_over(call, self._terminals[path], flags)
+        for closed in [name for name, file in self._terminals.items() if not os.fstat(file).st_nlink]:
+            os.close(self._terminals.pop(closed))
         if len(self._terminals) >= _MOST_TERMINALS:
             raise OSError(errno.ENOSPC, "too many terminals")
         with Descriptor(os.open(path, flags & ~os.O_CREAT | os.O_NOCTTY)) as master:
@@ -154,19 +184,47 @@ class Opener:
             _give(call, os.dup(master), flags)
 
 
-def _hand_over(call: Notification, file: int, flags: int, permissions: int = 0) -> None:
+def _reopen(file: int, flags: int, permissions: int = 0) -> int:
     """Open the very file that has been examined. For a symlink, this fails as O_NOFOLLOW does."""
-    _give(
-        call,
-        os.open(f"/proc/self/fd/{file}", flags & ~_ONLY_FOR_LOOKING_UP | os.O_NOCTTY, permissions),
-        flags,
-    )
+    return os.open(f"/proc/self/fd/{file}", flags & ~_ONLY_FOR_LOOKING_UP | os.O_NOCTTY, permissions)
 
 
-def _open_pipe(call: Notification, real: str, flags: int) -> None:
-    """It waits for its other end."""
-    with exactly(real) as file:
-        _hand_over(call, file, flags)
+def _hand_over(call: Notification, file: int, flags: int, permissions: int = 0) -> None:
+    call.check_waiting()
+    _give(call, _reopen(file, flags, permissions), flags)
+
+
+def _open_pipe(call: Notification, pipe: int, flags: int) -> None:
+    """Waits for its other end, but not in `open`, which would go on waiting after the call's end."""
+    with Descriptor(pipe):
+        while True:
+            call.check_waiting()
+            try:
+                opened = _reopen(pipe, flags | os.O_NONBLOCK)
+                break
+            except OSError as error:
+                if error.errno != errno.ENXIO:  # no reader yet
+                    raise
+            time.sleep(_PIPE_PAUSE)
+    try:
+        if not flags & os.O_WRONLY:
+            _wait_for_a_writer(call, opened)
+        os.set_blocking(opened, True)
+    except OSError:
+        os.close(opened)
+        raise
+    _give(call, opened, flags)
+
+
+def _wait_for_a_writer(call: Notification, reader: int) -> None:
+    events = select.poll()
+    events.register(reader, select.POLLIN)
+    tee = ctypes.CDLL(None).tee
+    spare_reader, spare_writer = os.pipe()
+    with Descriptor(spare_reader), Descriptor(spare_writer):
+        # `poll` misses a writer that is silent. `tee` takes nothing, and returns 0 only if there is none.
+        while not tee(reader, spare_writer, 1, _SPLICE_NONBLOCK) and not events.poll(_PIPE_PAUSE * 1000):
+            call.check_waiting()
 
 
 def _give(call: Notification, opened: int, flags: int) -> None:

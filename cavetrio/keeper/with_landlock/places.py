@@ -17,11 +17,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
     from .site import LandlockSite
+    from .territory import Territory
 
 _ROOT = os.open("/", os.O_PATH)
 _SHARED_MEMORY = "/dev/shm"
-_STREAMS = {"/dev/stdin": "0", "/dev/stdout": "1", "/dev/stderr": "2"}
-_OWN_DESCRIPTORS = ("/proc/self/fd", "/proc/thread-self/fd", "/dev/fd")
+_DELETED = " (deleted)"
 
 
 def path_of(descriptor: int) -> str:
@@ -33,26 +33,46 @@ def exactly(real: str) -> Descriptor:
     return Descriptor(locate_exactly(_ROOT, real, link=True))
 
 
-def folder_of(real: str) -> tuple[Descriptor, str]:
-    folder, _, name = real.rpartition("/")
-    return Descriptor(locate_exactly(_ROOT, folder + "/")), name
+class Place:
+    """A name in a folder that we hold, and that the cell has been found to have a right to."""
+
+    def __init__(self, territory: Territory, real: str, *, writing: bool) -> None:
+        parent, _, self.name = real.rpartition("/")
+        self.folder = locate_exactly(_ROOT, parent + "/")
+        try:
+            self.mode = territory.mode(real, self.folder)
+            require(self.mode, writing=writing)
+        except OSError:
+            os.close(self.folder)
+            raise
+
+    def __enter__(self) -> Place:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.folder)
+
+    def find(self) -> Descriptor:
+        """What has that name, even if it is a symlink."""
+        return Descriptor(os.open(self.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self.folder))
+
+
+def require(mode: str | None, *, writing: bool) -> None:
+    if mode is None or mode == "hidden":
+        raise OSError(errno.EACCES, "outside the grants")
+    if writing and mode == "read":
+        raise OSError(errno.EROFS, "read-only")
 
 
 def umask_of(call: Notification) -> int:
     return int(str(processes.status_field(call.thread, b"Umask")), 8)
 
 
-def descriptor_link(call: Notification, path: str) -> str | None:
-    """If `path` is one of the caller's ways to name a descriptor, the link to it that works for us."""
-    folder, _, name = path.rpartition("/")
-    number = name if folder in _OWN_DESCRIPTORS and name.isdigit() else _STREAMS.get(path)
-    return number and f"/proc/{call.thread}/fd/{number}"
-
-
 class Places:
-    def __init__(self, site: LandlockSite, *, trusts_landlock: bool) -> None:
+    def __init__(self, site: LandlockSite, *, trusts_landlock: bool, landlock_can_move: bool) -> None:
         self.site = site
         self.territory = site.territory
+        self.landlock_can_move = landlock_can_move
         self._trusts_landlock = trusts_landlock
         self._has_own_shared_memory = not site.territory.is_granted(_SHARED_MEMORY)
 
@@ -88,16 +108,33 @@ class Places:
         with Descriptor(folder + "/") as found:
             return f"{path_of(found).rstrip('/')}/{name}"
 
-    def check(self, real: str, *, writing: bool) -> str:
-        """Raises unless the cell may do this. Returns the path's mode."""
-        mode = self.territory.mode(real)
-        if mode is None or mode == "hidden":
-            raise OSError(errno.EACCES, "outside the grants")
-        if writing and mode == "read":
-            raise OSError(errno.EROFS, "read-only")
+    def reach(self, real: str, *, writing: bool) -> Place:
+        return Place(self.territory, real, writing=writing)
+
+    def reach_name(self, real: str) -> Place:
+        """In order to make or remove the name, which changes its folder too."""
+        require(self.territory.mode(os.path.dirname(real)), writing=True)
+        return self.reach(real, writing=True)
+
+    def check_file(self, file: int, *, writing: bool, tries: int = 8) -> str | None:
+        """Raises unless the cell may do this to a file that we hold. Returns its mode."""
+        real = path_of(file)
+        try:
+            with self.reach(real, writing=writing) as place:
+                if os.path.samestat(os.lstat(place.name, dir_fd=place.folder), os.fstat(file)):
+                    return place.mode
+        except FileNotFoundError:
+            pass
+        if tries and path_of(file) != real:
+            return self.check_file(file, writing=writing, tries=tries - 1)  # it has just been moved
+        if not real.endswith(_DELETED):
+            raise OSError(errno.EACCES, "it is not where it seems to be")
+        mode = self.territory.mode(real.removesuffix(_DELETED))
+        require(mode, writing=writing)
         return mode
 
-    def leave_to_landlock(self, call: Notification) -> None:
+    def leave_to_landlock(self, call: Notification, otherwise: OSError | None = None) -> None:
+        """Also for a call whose path we could not follow: the kernel has the right answer to that."""
         if not self._trusts_landlock:
-            raise OSError(errno.EACCES, "not for the template")
+            raise otherwise or OSError(errno.EACCES, "not for the template")
         call.proceed()

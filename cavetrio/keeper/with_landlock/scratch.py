@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
+from ...linux.processes import Descriptor
 from ...wire import layout
 
 TYPE_CHECKING = False
@@ -15,11 +16,16 @@ _BLOCK = 512
 
 
 def make_base(blueprint: Blueprint) -> str:
-    """A private folder for all of a keeper's files, where no grant lets one call reach another's."""
+    """A private folder for all of a keeper's files, where no grant lets one call reach another's.
+
+    Another policy may grant the temporary folder, so ours has a secret name in one that cannot be listed.
+    """
     reachable = tuple(path + "/" for path in (*dict(blueprint["binds"]), *blueprint["workspaces"]))
     for parent in map(os.path.realpath, blueprint["temporary_folders"]):
         if not (parent + "/").startswith(reachable) and os.access(parent, os.W_OK | os.X_OK):
-            base = f"{parent}/{layout.SCRATCH_PREFIX}{os.urandom(5).hex()}"
+            cover = f"{parent}/{layout.SCRATCH_PREFIX}{os.urandom(4).hex()}"
+            os.mkdir(cover, 0o300)
+            base = f"{cover}/{os.urandom(6).hex()}"
             os.mkdir(base, 0o700)
             return base
     raise RuntimeError(
@@ -43,22 +49,35 @@ def size_of(folder: str) -> int:
     return total
 
 
+def remove_base(base: str) -> None:
+    remove_tree(base)  # first, while its name is still a secret
+    remove_tree(os.path.dirname(base))
+
+
 def remove_tree(top: str) -> None:
-    """For a tree that no process is changing. It may be of any depth, and its folders of any mode."""
-    try:
-        os.chmod(top, 0o700)
-    except FileNotFoundError:
+    """It may be of any depth, and its folders of any mode.
+
+    A session's command has a keeper of its own, and may still be swapping folders for symlinks. It cannot
+    reach `top` itself, so each folder is moved there, and checked, before it is entered.
+    """
+    if not os.path.lexists(top):
         return
     pending = [top]
     while pending:
         folder = pending.pop()
+        _unlock(folder)
         for entry in list(os.scandir(folder)):
             if not entry.is_dir(follow_symlinks=False):
                 os.unlink(entry.path)
                 continue
-            os.chmod(entry.path, 0o700)
+            _unlock(entry.path)
             pending.append(f"{top}/{os.urandom(8).hex()}")
-            os.rename(entry.path, pending[-1])  # to the top, so that no path grows too long
+            os.rename(entry.path, pending[-1])  # so that no path grows too long, either
         if folder != top:
             os.rmdir(folder)
     os.rmdir(top)
+
+
+def _unlock(folder: str) -> None:
+    with Descriptor(os.open(folder, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY)) as found:
+        os.chmod(f"/proc/self/fd/{found}", 0o700)

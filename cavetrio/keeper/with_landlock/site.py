@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import socket
 import time
@@ -28,7 +29,8 @@ class LandlockSite:
         self, blueprint: Blueprint, view: View, base: str, mark: int, warden: int, borrowed: int | None
     ) -> None:
         self.family = Family(mark)
-        self.processes, self.kill, self.reap = self.family.processes, self.family.kill, self.family.reap
+        self.processes, self.reap = self.family.processes, self.family.reap
+        self.brokering = _thread.allocate_lock()  # held while the keeper acts for one of them
         self.on_renewal: Callable[[], None] = lambda: None
         self.skeleton = base + "/skeleton"
         self.door = f"{base}/{mark % 1_000_000:x}"  # short, as a socket's path has room for 107 bytes
@@ -68,6 +70,11 @@ class LandlockSite:
         name_server.bind(self.name_server)
         return [os.dup(self._warden), name_server.detach(), os.open(self.door, os.O_PATH)]
 
+    def kill(self, *, but: int | None) -> None:
+        self.family.kill(but=but)
+        with self.brokering:
+            pass  # what the keeper had begun for them is now done too, and it begins nothing for the dead
+
     def lend(self) -> int:
         return os.open(self.folder, os.O_PATH)
 
@@ -80,7 +87,8 @@ class LandlockSite:
         return 0, self._is_full
 
     def renew(self) -> bool:
-        self.on_renewal()
+        with self.brokering:
+            self.on_renewal()
         self._is_full = False
         if self._is_borrowed:
             return False
@@ -93,5 +101,6 @@ class LandlockSite:
     def close(self) -> None:
         self.kill(but=None)
         self.reap()
-        self.on_renewal()
+        with self.brokering:
+            self.on_renewal()
         remove_tree(self.door)

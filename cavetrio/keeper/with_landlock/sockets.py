@@ -8,11 +8,12 @@ from __future__ import annotations
 import _thread
 import errno
 import os
+import select
 import socket
 
 from .. import connector
 from ..ward import Refused
-from .places import exactly
+from .socket_files import SocketFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _TYPE = 0xF
 _MOST_HELD = 1024
+_SETTLING_MS = 10
 _NAME_SERVER = ("127.0.0.1", 53)
 _NAME_PATIENCE = 30.0
 _MOST_NAME_CLIENTS = 64
@@ -35,25 +37,30 @@ class Sockets:
         self._places = places
         self._held: dict[str, socket.socket] = {}  # by the name that /proc gives each
         self._listening: set[str] = set()
+        self._guards: dict[int, socket.socket] = {}  # by port
+        self._files = SocketFiles(places)
         self._name_clients: set[socket.socket] = set()
         self.forget()
 
     def forget(self) -> None:
         self._held.clear()
         self._listening.clear()
+        self._guards.clear()
+        self._files.forget()
         self._address = _unused_address()  # new for each call, so that closed connections hold no port
 
     def make(self, call: Notification) -> None:
         family, kind, protocol = (each & 0xFFFF_FFFF for each in call.arguments[:3])
-        if len(self._held) >= _MOST_HELD and not self._drop_closed():
-            raise OSError(errno.ENOBUFS, "too many sockets that are neither connected nor listening")
+        if len(self._held) + len(self._listening) >= _MOST_HELD and not self._drop_closed():
+            raise OSError(errno.ENOBUFS, "too many sockets that are not connected")
+        call.check_waiting()
         made = socket.socket(family, kind & (_TYPE | socket.SOCK_NONBLOCK), protocol)
         self._held[os.readlink(f"/proc/self/fd/{made.fileno()}")] = made
         call.give(os.dup(made.fileno()), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
 
     def _drop_closed(self) -> bool:
         """Let go of the sockets that the call has closed. True if there were any."""
-        unused = set(self._held)
+        unused = set(self._held) | self._listening
         for pid in self._places.site.processes():
             try:
                 numbers = os.listdir(f"/proc/{pid}/fd")
@@ -62,6 +69,7 @@ class Sockets:
             unused -= {_link_or_nothing(f"/proc/{pid}/fd/{number}") for number in numbers}
         for name in unused:
             self._held.pop(name, None)
+        self._listening -= unused
         return bool(unused)
 
     def _find(self, call: Notification, otherwise: int) -> tuple[str, socket.socket]:
@@ -76,8 +84,8 @@ class Sockets:
         _, held = self._find(call, errno.EINVAL)
         address = connector.Address(call)
         if held.family == socket.AF_UNIX and address.path:
-            # Landlock decides where its file may be. Whatever else this comes to bind, `listen` refuses.
-            return self._places.leave_to_landlock(call)
+            self._files.bind(call, held, address.path)
+            return call.answer()
         if held.family == socket.AF_UNIX or not address.is_local:
             raise OSError(errno.EADDRNOTAVAIL, "not the call's own")
         try:
@@ -94,7 +102,7 @@ class Sockets:
         name, held = self._find(call, errno.EINVAL)
         if held.family == socket.AF_INET and not held.getsockname()[1]:
             held.bind((self._address, 0))
-        place = held.getsockname()
+        place = held.getsockname()  # a failed `connect` can leave it bound to any address, or an abstract one
         if not (
             place[0] == self._address if held.family == socket.AF_INET else place and isinstance(place, str)
         ):
@@ -108,7 +116,9 @@ class Sockets:
         address = connector.Address(call)
         name, held = self._find(call, errno.EISCONN)
         if held.family == socket.AF_UNIX:
-            self._connect_to_file(call, held, address)
+            if not address.path:
+                raise OSError(errno.ECONNREFUSED, "abstract names are the host's")
+            self._files.connect(call, held, address.path)
         elif address.family != socket.AF_INET:
             raise OSError(errno.EAFNOSUPPORT, "not an IPv4 address")
         elif (address.host, address.port) == _NAME_SERVER:
@@ -118,26 +128,15 @@ class Sockets:
         elif address.is_local:
             try:
                 self._connect_to_own_server(held, address.port)
+            except BlockingIOError:
+                self._held.pop(name, None)
+                raise
             except ConnectionRefusedError:
                 self._ward.report(call, "connect", str(address))  # it may have meant the host's loopback
                 raise
         else:
             raise Refused(str(address))
         self._held.pop(name, None)
-
-    def _connect_to_file(self, call: Notification, held: socket.socket, address: connector.Address) -> None:
-        if not address.path:
-            raise OSError(errno.ECONNREFUSED, "abstract names are the host's")
-        places = self._places
-        real = places.resolve(
-            os.path.join(os.readlink(f"/proc/{call.thread}/cwd"), address.path), follow=True
-        )
-        if not places.territory.is_granted(real):
-            raise OSError(errno.ENOENT, "outside the grants")
-        with exactly(real) as file:
-            if not real.startswith(places.site.folder + "/"):
-                raise Refused(real)
-            connector.connect_to_file(held.fileno(), file)
 
     def _connect_to_own_server(self, held: socket.socket, port: int) -> None:
         # A host's server that listens on every address would answer at the call's too. While we hold the
@@ -147,7 +146,19 @@ class Sockets:
                 guard.bind((_unused_address(), port))
             except OSError:
                 raise OSError(errno.ECONNREFUSED, "the host's port") from None
-            connector.connect_now(held.fileno(), self._address, port)
+            if len(self._guards) >= _MOST_HELD:
+                raise OSError(errno.ENOBUFS, "too many servers have kept a client waiting")
+            address = connector.pack(self._address, port)
+            try:
+                connector.connect(held.fileno(), address)
+            except BlockingIOError:
+                outcome = select.poll()
+                outcome.register(held, select.POLLOUT)
+                if not (events := outcome.poll(_SETTLING_MS)):
+                    self._guards[port] = guard.dup()  # the server's queue is full, and the kernel tries again
+                elif events[0][1] & select.POLLERR:
+                    connector.connect(held.fileno(), address)  # raises the failure
+                raise
 
     def _connect_to_name_server(self, held: socket.socket) -> None:
         """A call has no UDP, so its resolver is set to ask over TCP."""

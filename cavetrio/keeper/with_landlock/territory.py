@@ -29,9 +29,9 @@ def _above(paths: Iterable[str]) -> set[str]:
     return {folder for path in paths for folder in lineage(path.rpartition("/")[0])}
 
 
-def _identity(path: str) -> tuple[int, int] | None:
+def _identity(path: str, folder: int | None = None) -> tuple[int, int] | None:
     try:
-        status = os.lstat(path)
+        status = os.lstat(path, dir_fd=folder)
     except OSError:
         return None
     return status.st_dev, status.st_ino
@@ -47,7 +47,6 @@ class Territory:
         self._shielded = {path for path, mode in binds.items() if mode == "staged"}
         hidden = [*view["hidden"], *self._shielded]
         self._above_hidden = _above(hidden)
-        self._split = self._above_hidden & self._roots.keys()
         self._modes: dict[str, str] = {**self._roots}
         for path in view["read_only"]:  # a mount would cover the write grants beneath it too
             self._modes |= {
@@ -70,18 +69,30 @@ class Territory:
             self._moved[status.st_dev, status.st_ino] = self._modes[path]
         self._fixed_identities = {*map(_identity, self._fixed)} - {None} if self._moved else set()
         self._carrier_identities = {*map(_identity, self._carriers)} - {None} if self._moved else set()
+        self._helped_reads = tuple(path + "/" for path in self._above_hidden & self._roots.keys())
+        self._helped_writes = (*self._helped_reads, *(path + "/" for path in self._guarded))
         self.helps_to_read = bool(hidden)
         self.helps_to_write = bool(self._guarded)
 
-    def mode(self, real: str) -> str | None:
-        """One of "read", "write", "device" and "hidden". None outside the grants."""
+    def mode(self, real: str, folder: int | None = None) -> str | None:
+        """One of "read", "write", "device" and "hidden". None outside the grants.
+
+        Given the folder that holds it, this looks up from there, so that no rename can mislead it.
+        """
+        paths = list(lineage(real))
+        while paths and paths[-1] not in self._roots:
+            if self._modes.get(paths.pop()) == "hidden":
+                return "hidden"
         found = None
-        for path in lineage(real):
-            mode = self._modes.get(path) or (self._moved.get(_identity(path)) if self._moved else None)
+        for height, path in enumerate(paths):
+            mode = self._modes.get(path)
+            if self._moved and not mode:
+                from_folder = "../" * (height - 1) + "." if height else path.rpartition("/")[2]
+                mode = self._moved.get(_identity(path if folder is None else from_folder, folder))
             if mode == "hidden":
                 return mode
             found = found or mode
-        return found if self.is_granted(real) else None
+        return found
 
     def is_granted(self, real: str) -> bool:
         return any(path in self._roots for path in lineage(real))
@@ -97,9 +108,7 @@ class Territory:
         return real in self._carriers or _identity(real) in self._carrier_identities
 
     def is_left_to_landlock(self, real: str, *, writing: bool) -> bool:
-        return self._split.isdisjoint(lineage(real)) and not (
-            writing and self._guarded.intersection(lineage(real))
-        )
+        return not (real + "/").startswith(self._helped_writes if writing else self._helped_reads)
 
     def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
         rules: Rules = []
@@ -115,7 +124,8 @@ class Territory:
                 continue
             # Reading the rest is left to Landlock where it can be, since the keeper cannot help with `exec`.
             folder_times.append((path, os.stat(path).st_mtime_ns))
-            pending += [(entry.path, READ) for entry in os.scandir(path) if not entry.is_symlink()]
+            with os.scandir(path) as entries:
+                pending += [(entry.path, READ) for entry in entries if not entry.is_symlink()]
         return make_ruleset(self._blueprint, rules, plain=[], hidden=[]), folder_times
 
     def template_ruleset(self) -> int:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import errno
 import os
 
+from .. import arguments
+from ..attribute_calls import ATTRIBUTE_CALLS
 from ..ward import Ward
-from .attributes import ATTRIBUTE_CALLS, change_attribute
+from .attributes import change_attribute
 from .names import NAME_CALLS, change_name
 from .opening import OPEN_CALLS, Opener
 from .places import Places
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     from ...wire.blueprint import Blueprint
     from .site import LandlockSite
 
-# Calls that act on another process, and the argument that names it. The filter has let "myself" through.
+# Calls that act on another process, and the argument that names it. 0 names the caller.
 _TARGETS = {
     **dict.fromkeys(("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "prlimit64"), 0),
     **dict.fromkeys(("sched_setaffinity", "sched_setparam", "sched_setscheduler", "sched_setattr"), 0),
@@ -42,10 +44,11 @@ class LandlockWard(Ward):
         self.site = site
         self._admit = admit
         # The template's Landlock layer is as wide as all its workers' together, so nothing is left to it.
-        self._places = Places(site, trusts_landlock=link is not None)
+        self._places = Places(
+            site, trusts_landlock=link is not None, landlock_can_move=blueprint["landlock_abi"] > 1
+        )
         self._opener = Opener(blueprint, self, self._places)
         self._sockets = Sockets(blueprint, self, self._places)
-        self._largest_file = blueprint["limits"]["disk"]
         site.on_renewal = self._forget
 
     def _forget(self) -> None:
@@ -59,12 +62,16 @@ class LandlockWard(Ward):
         self._sockets.connect(call)
 
     def broker(self, call: Notification, name: str) -> None:
+        with self.site.brokering:
+            self._route(call, name)
+
+    def _route(self, call: Notification, name: str) -> None:
         if name in OPEN_CALLS:
             self._opener.open(call, name)
         elif name in NAME_CALLS:
             change_name(self._places, call, name)
         elif name in ATTRIBUTE_CALLS:
-            change_attribute(self._places, call, name, self._largest_file)
+            change_attribute(self._places, call, name)
         elif name in ("socket", "bind", "listen"):
             getattr(self._sockets, "make" if name == "socket" else name)(call)
         elif name == "mq_notify" and self.link is None:
@@ -79,12 +86,12 @@ class LandlockWard(Ward):
             call.answer(errno.EPERM)
 
     def _check_target(self, call: Notification, name: str) -> None:
-        target = int.from_bytes((call.arguments[_TARGETS[name]] & 0xFFFF_FFFF).to_bytes(4), signed=True)
+        target = arguments.integer(call, _TARGETS[name])
         family = self.site.family
         if name == "kill" and target < -1:  # a group lies within one session, and so within one call
             is_own = any(_group_of(pid) == -target for pid in family.processes())
         else:
-            is_own = target in family
+            is_own = not target or target in family
         if not is_own:
             raise OSError(errno.ESRCH, "no such process in this call")
 

@@ -1,0 +1,102 @@
+"""The socket files that a call has made. It may connect to no other.
+
+Where a file lies proves nothing, as a call can link or move a host's socket out of a write grant.
+"""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+import stat
+
+from ...linux import landlock
+from .. import arguments, connector
+from ..ward import Refused
+from .places import exactly, umask_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+
+    from ...linux.seccomp import Notification
+    from .places import Places
+
+_MOST_FILES = 1024
+
+
+class SocketFiles:
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._own: dict[tuple[int, int], int] = {}  # each is held, so that no other file gets its number
+
+    def forget(self) -> None:
+        while self._own:
+            os.close(self._own.popitem()[1])
+
+    def bind(self, call: Notification, held: socket.socket, written: str) -> None:
+        for deleted in [key for key, file in self._own.items() if not os.fstat(file).st_nlink]:
+            os.close(self._own.pop(deleted))
+        if len(self._own) >= _MOST_FILES:
+            raise OSError(errno.ENOBUFS, "too many socket files")
+        places, path = self._places, _full_path(call, written)
+        real = places.resolve(path, follow=False)
+        if os.path.lexists(real):
+            raise OSError(errno.EADDRINUSE, "it exists")
+        permissions = os.fstat(held.fileno()).st_mode & 0o777 & ~umask_of(call)
+        with places.reach_name(real) as place:
+            call.check_waiting()
+            # The file is born with this mode, which no worker can give to one that it puts in its place.
+            os.fchmod(held.fileno(), stat.S_ISUID | permissions)
+            if places.needs_help(path, real, writing=True) or written.startswith(("/proc/", "/dev/fd/")):
+                _bind_from(f"/proc/self/fd/{place.folder}", held, place.name, os.path.dirname(real))
+            else:  # as it was written, since programs hand on what `getsockname` says
+                _bind_from(arguments.start_link(call, None), held, written, os.path.dirname(real))
+            with place.find() as file:
+                status = os.fstat(file)
+                if stat.S_ISSOCK(status.st_mode) and status.st_mode & stat.S_ISUID:
+                    os.chmod(f"/proc/self/fd/{file}", permissions)
+                    self._own[status.st_dev, status.st_ino] = os.dup(file)
+
+    def connect(self, call: Notification, held: socket.socket, written: str) -> None:
+        real = self._places.resolve(_full_path(call, written), follow=True)
+        if not self._places.territory.is_granted(real):
+            raise OSError(errno.ENOENT, "outside the grants")
+        with exactly(real) as file:
+            status = os.fstat(file)
+            if not stat.S_ISSOCK(status.st_mode):
+                raise OSError(errno.ECONNREFUSED, "not a socket")
+            if (status.st_dev, status.st_ino) not in self._own:
+                raise Refused(real)
+            connector.connect_to_file(held.fileno(), file)
+
+
+def _full_path(call: Notification, written: str) -> str:
+    return arguments.past_own_link(call, arguments.absolute(call, None, written))
+
+
+def _bind_from(start: str, held: socket.socket, path: str, folder: str) -> None:
+    """`bind` follows symlinks, so it runs on a thread that Landlock holds to the checked folder."""
+    failures: list[Exception] = []
+    done = _thread.allocate_lock()
+
+    def bind() -> None:
+        try:
+            landlock.enforce(landlock.make_ruleset(1, [(folder, landlock.MAKE_SOCKET)]))
+            held.bind(path)
+        except Exception as error:
+            failures.append(error)
+        finally:
+            done.release()
+
+    done.acquire()
+    os.chdir(start)  # for every thread, but no other uses relative paths
+    try:
+        _thread.start_new_thread(bind, ())
+        done.acquire()
+    except RuntimeError:
+        raise OSError(errno.EAGAIN, "the machine has no room for a thread") from None
+    finally:
+        os.chdir("/")
+    if failures:
+        raise failures[0]

@@ -1,0 +1,345 @@
+"""What the keeper does in the kernel's place at the landlock level, against what the kernel would do."""
+
+import errno
+import json
+import os
+import select
+import socket
+import stat
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import cavetrio
+from cavetrio.keeper.with_landlock import places, scratch
+from cavetrio.keeper.with_landlock.territory import Territory
+from tests.support import descendants, eventually, snippet, write_files
+
+pytestmark = pytest.mark.level("landlock")
+
+ATTEMPT = """
+import ctypes, errno, fcntl, os, resource, socket, stat, threading, time
+libc = ctypes.CDLL(None, use_errno=True)
+
+def c(function, *arguments):
+    if getattr(libc, function)(*arguments) < 0:
+        raise OSError(ctypes.get_errno(), function)
+
+def attempt(line):
+    try:
+        exec(line, globals())
+    except OSError as error:
+        return errno.errorcode[error.errno]
+    return "done"
+"""
+
+# Each runs in a new folder that holds `file`, `folder`, and the symlinks `link` (to it) and `dangling`.
+FILE_CALLS = """
+os.unlink("file/")
+os.unlink("link/")
+os.unlink("folder")
+os.unlink("file")
+os.rmdir("link/")
+os.rmdir("folder/.")
+os.rmdir("folder/..")
+os.rmdir("folder//")
+os.mkdir("new/")
+os.mkdir("dangling")
+os.mkdir("folder/.")
+os.mkdir("missing/new")
+os.mkfifo("new/")
+os.symlink("file", "new/")
+os.symlink("x" * 5000, "new")
+os.rename("file/", "new")
+os.rename("file", "new/")
+os.rename("folder/", "new/")
+os.rename("folder/.", "new")
+os.rename("file", "folder/new")
+os.link("file/", "new")
+os.link("file", "folder")
+os.link("link", "new", follow_symlinks=False)
+c("linkat", -100, f"/proc/self/fd/{os.open('.', os.O_TMPFILE | os.O_RDWR)}".encode(), -100, b"new", 0x400)
+c("unlinkat", -100, b"file", 1)
+os.open("new/", os.O_CREAT | os.O_WRONLY)
+os.open("file/", os.O_RDONLY | os.O_NOFOLLOW)
+os.open("link/", os.O_RDONLY | os.O_NOFOLLOW)
+os.open("link", os.O_RDONLY | os.O_NOFOLLOW)
+os.open("folder", os.O_CREAT)
+os.open("dangling", os.O_CREAT | os.O_WRONLY)
+os.open("dangling", os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+os.open("file", os.O_RDONLY, dir_fd=999)
+os.open("file", os.O_RDONLY, dir_fd=-5)
+os.open("file", os.O_RDONLY, dir_fd=os.pipe()[0])
+os.open("./" * 2046 + "file-and-more", os.O_WRONLY | os.O_TRUNC)
+os.umask(0o077); os.mkdir("new"); os.open("new/file", os.O_CREAT); os.umask(0o022)
+os.mkdir(f"/proc/self/fd/{os.open('folder', os.O_RDONLY)}/new")
+os.chmod("/proc/self/cwd/file", 0o600)
+kept = os.open("file", os.O_RDWR); os.unlink("file"); os.fchmod(kept, 0o600); open(f"/dev/fd/{kept}", "w")
+here = os.getcwd(); os.chdir("/"); open("proc/self/status"); open("etc/passwd"); os.chdir(here)
+c("open", 8, 0)
+c("chmod", None, 0o700)
+c("fchmod", -1, 0o700)
+c("fchmod", -100, 0o700)
+os.fchown(999, -1, -1)
+os.truncate("file", -1)
+os.truncate("file", 2)
+os.utime("file/", follow_symlinks=False)
+socket.socket(socket.AF_UNIX).bind("file")
+socket.socket(socket.AF_UNIX).connect("file")
+s = socket.create_server("new", family=socket.AF_UNIX); socket.socket(s.family).connect(s.getsockname())
+""".strip().splitlines()
+
+COMPARE = """
+os.umask(0o022)
+result = {}
+for number, line in enumerate(lines):
+    os.makedirs(f"{top}/{number}/folder")
+    os.chdir(f"{top}/{number}")
+    with open("file", "w") as file:
+        file.write("text")
+    os.symlink("folder", "link")
+    os.symlink("target", "dangling")
+    outcome = attempt(line)
+    paths = [f"{at}/{name}" for at, folders, files in os.walk(".") for name in (".", *folders, *files)]
+    modes = [(path, os.lstat(path)) for path in sorted(paths)]
+    result[line] = [outcome, *(f"{p} {s.st_mode:o} {s.st_size * stat.S_ISREG(s.st_mode)}" for p, s in modes)]
+"""
+
+
+@pytest.fixture(scope="module")
+def top(tmp_path_factory):
+    names = [
+        "outside/file",
+        "read/file",
+        "plain/file",
+        "guarded/.env",
+        "guarded/sub/.ssh/key",
+        "guarded/sub/file",
+    ]
+    return write_files(tmp_path_factory.mktemp("l"), dict.fromkeys(names, "canary"))
+
+
+@pytest.fixture(scope="module")
+def policy(top):
+    grants = {"read": [f"{top}/read"], "write": [f"{top}/plain", f"{top}/guarded"]}
+    return {"isolation": "landlock", "subprocesses": True, "filesystem": grants}
+
+
+@pytest.fixture(scope="module")
+def run(top, policy, snippet_entry):
+    with cavetrio.open_sandbox_sync(snippet_entry, policy=policy) as box:
+
+        def run(code, **given):
+            return snippet(box, ATTEMPT + textwrap.dedent(code), given={"top": str(top), **given}).value
+
+        yield run
+
+
+@pytest.fixture
+def attempt(run):
+    return lambda *lines: run("result = [*map(attempt, lines)]", lines=lines)
+
+
+@pytest.mark.parametrize("grant", ["plain", "guarded"])
+def test_file_calls_do_what_the_kernel_does(run, top, tmp_path, grant):
+    given = f"top, lines = {str(tmp_path)!r}, {FILE_CALLS!r}"
+    program = f"{ATTEMPT}{given}{COMPARE}import json; print(json.dumps(result))"
+    outside = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert run(COMPARE, top=f"{top}/{grant}/calls", lines=FILE_CALLS) == outside
+
+
+def test_a_file_cannot_be_opened_with_neither_right(attempt):
+    """Such a descriptor would serve to lock a host's file, or to control its terminal."""
+    neither, to_read = (
+        "os.open(top + '/outside/file', os.O_ACCMODE)",
+        "os.open(top + '/read/file', os.O_RDONLY)",
+    )
+    assert attempt(neither, to_read) == ["EACCES", "done"]
+
+
+@pytest.mark.parametrize("way", ["link", "rename"])
+def test_a_host_socket_that_is_brought_into_the_workspace_stays_out_of_reach(attempt, top, way):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(f"{top}/plain/{way}")
+        server.listen()
+        outcomes = attempt(
+            f"os.{way}(top + '/plain/{way}', 'theirs')",
+            "socket.socket(socket.AF_UNIX).connect('theirs')",
+            "own = socket.create_server(os.path.abspath('own'), family=socket.AF_UNIX)",
+            "assert own.getsockname() == os.path.abspath('own')",
+            "os.rename('own', 'moved'); socket.socket(socket.AF_UNIX).connect('moved')",
+        )
+        assert outcomes == ["done", "EACCES", "done", "done", "done"]
+        assert select.select([server], [], [], 0)[0] == []
+
+
+def test_a_socket_file_is_made_only_where_a_file_may_be(attempt, top):
+    folders = ["outside", "read", "guarded/sub/.ssh", "guarded/sub", "plain"]
+    outcomes = attempt(*(f"socket.socket(socket.AF_UNIX).bind('{top}/{each}/s')" for each in folders))
+    assert outcomes == ["EACCES", "EROFS", "EACCES", "done", "done"]
+    assert [each for each in folders if (top / each / "s").exists()] == folders[3:]
+
+
+def test_changing_an_address_during_bind_takes_no_name_on_the_host(run, marker):
+    code = """
+        import mmap
+        address = mmap.mmap(-1, 20)
+        address.write(b"\\1\\0x" + marker.encode())
+        if not (child := os.fork()):
+            for _ in range(10_000_000):
+                address[2] ^= ord("x")
+            os._exit(0)
+        result = set()
+        for _ in range(300):
+            with socket.socket(socket.AF_UNIX) as each:
+                libc.bind(each.fileno(), ctypes.byref(ctypes.c_char.from_buffer(address)), 20)
+                result.add(type(each.getsockname()).__name__ if each.getsockname() else "unbound")
+            attempt("os.unlink('x' + marker)")
+        result = sorted(result - {"unbound"})
+    """
+    assert eventually(lambda: run(code, marker=marker)) == ["str"]  # an abstract name is bytes
+
+
+def test_no_socket_option_leads_off_the_loopback(attempt):
+    options = {
+        "socket.SOL_IP, socket.IP_OPTIONS, bytes([1] * 4)": "ENOPROTOOPT",
+        "socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'lo'": "EPERM",
+        "socket.SOL_SOCKET, 62, 1": "EPERM",
+        "socket.SOL_TCP, 30, 1": errno.errorcode[errno.EOPNOTSUPP],
+        "socket.SOL_IP, socket.IP_TOS, 16": "done",
+        "socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1": "done",
+        "socket.SOL_TCP, socket.TCP_NODELAY, 1": "done",
+    }
+    assert attempt(*(f"socket.socket().setsockopt({each})" for each in options)) == [*options.values()]
+
+
+def test_the_hosts_interfaces_are_not_described(attempt):
+    address, unread = "0x8915, b'lo' + bytes(38)", "0x5411, bytes(4)"
+    assert attempt(*(f"fcntl.ioctl(socket.socket(), {each})" for each in (address, unread))) == [
+        "ENODEV",
+        "done",
+    ]
+
+
+def test_a_client_that_does_not_block_is_not_held_up_by_a_full_queue(run):
+    code = """
+        server = socket.create_server(("127.0.0.1", 0), backlog=1)
+        clients = [socket.socket() for _ in range(3)]
+        for client in clients:
+            client.setblocking(False)
+        result = [client.connect_ex(("127.0.0.1", server.getsockname()[1])) for client in clients]
+        for _ in clients:
+            server.accept()
+    """
+    assert run(code) == [errno.EINPROGRESS] * 3
+
+
+def test_a_named_pipe_waits_for_its_other_end(run):
+    code = """
+        os.chdir(top + "/guarded")
+        os.mkfifo("there"), os.mkfifo("back")
+        if not os.fork():
+            with open("there") as there, open("back", "w") as back:
+                back.write(there.read().upper())
+            os._exit(0)
+        there, back = open("there", "w"), open("back")
+        with there:
+            there.write("text")
+        result = back.read()
+    """
+    assert run(code) == "TEXT"
+
+
+@pytest.mark.parametrize("mode", ["r", "w"])
+def test_nothing_waits_at_a_named_pipe_after_the_call(run, top, mode):
+    def count_threads():
+        return sum(len([*Path(f"/proc/{pid}/task").glob("*")]) - 1 for pid in descendants())
+
+    os.mkfifo(top / "guarded" / mode)
+    code = """
+        for _ in range(40):
+            threading.Thread(target=open, args=(f"{top}/guarded/{mode}", mode), daemon=True).start()
+        open(top + "/guarded/sub/file").close()
+    """
+    before = count_threads()
+    run(code, mode=mode)
+    eventually(lambda: count_threads() < before + 20)
+
+
+def test_a_process_that_hides_its_memory_can_still_open_files(attempt):
+    assert (
+        attempt("c('prctl', 4, 0, 0, 0, 0)", "open('/etc/passwd').close()", "socket.socket()") == ["done"] * 3
+    )
+
+
+def test_closed_terminals_and_servers_do_not_count(run):
+    code = """
+        for _ in range(100):
+            for descriptor in os.openpty():
+                os.close(descriptor)
+        for _ in range(1100):
+            socket.create_server(("127.0.0.1", 0)).close()
+        result = [attempt("os.openpty()") for _ in range(65)][-2:]
+    """
+    assert run(code) == ["done", "ENOSPC"]
+
+
+@pytest.mark.parametrize("name", [".env", ".ssh/key", "file"])
+def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp_path, monkeypatch, name):
+    write_files(tmp_path, {"a/.env": "", "a/.ssh/key": "", "a/file": ""})
+    view = {"workspace": None, "read_only": [], "writable": [], "pinned": []}
+    view["hidden"] = [f"{tmp_path}/a/.env", f"{tmp_path}/a/.ssh"]
+    territory = Territory({"binds": [(str(tmp_path), "write")]}, view, [], f"{tmp_path}-skeleton")
+    os.rename(tmp_path / "a", tmp_path / "b")
+    locate = places.locate_exactly
+
+    def locate_and_rename(root, path):
+        found = locate(root, path)
+        os.rename(tmp_path / "b", tmp_path / "c")
+        return found
+
+    monkeypatch.setattr(places, "locate_exactly", locate_and_rename)
+    if name == "file":
+        with places.Place(territory, f"{tmp_path}/b/{name}", writing=True) as place:
+            assert place.mode == "write"
+    else:
+        with pytest.raises(PermissionError):
+            places.Place(territory, f"{tmp_path}/b/{name}", writing=False)
+
+
+def test_a_grant_of_the_temporary_folder_does_not_show_another_sandboxs_files(
+    snippet_entry, tmp_path, monkeypatch
+):
+    write_files(tmp_path, {"folder/granted": ""})
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    policy = {"isolation": "landlock", "filesystem": {"read": [str(tmp_path)]}}
+    code = "import os; result = [name for _, _, names in os.walk(top) for name in names]"
+    with cavetrio.open_sandbox_sync(policy={"isolation": "landlock"}) as other, other.session() as session:
+        assert session.exec("import os; open('private', 'w').close(); os.getcwd()").value.startswith(
+            str(tmp_path)
+        )
+        with cavetrio.open_sandbox_sync(snippet_entry, policy=policy) as box:
+            assert snippet(box, code, given={"top": str(tmp_path)}).value == ["granted"]
+
+
+def test_removing_scratch_space_follows_no_symlink_that_appears_meanwhile(tmp_path, monkeypatch):
+    write_files(tmp_path, {"outside/file": "canary", "scratch/folder/file": ""})
+    (tmp_path / "outside").chmod(0o750)
+    rename = os.rename
+
+    def swap_and_rename(old, new):
+        rename(old, tmp_path / "aside")
+        os.symlink(tmp_path / "outside", old)
+        rename(old, new)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", swap_and_rename)
+        with pytest.raises(NotADirectoryError):
+            scratch.remove_tree(str(tmp_path / "scratch"))
+    scratch.remove_tree(str(tmp_path / "scratch"))
+    assert sorted(os.listdir(tmp_path)) == ["aside", "outside"]
+    assert (tmp_path / "outside/file").read_text() == "canary"
+    assert stat.S_IMODE((tmp_path / "outside").stat().st_mode) == 0o750
