@@ -46,7 +46,8 @@ class Snapshot:
         if not self._fork(descriptors):
             return False
         for descriptor, position in positions.items():
-            os.lseek(descriptor, position, os.SEEK_SET)
+            with suppress(OSError):  # a library closed it after the fork, as matplotlib does its fonts
+                os.lseek(descriptor, position, os.SEEK_SET)
         if random:
             random.setstate(random_state)
         if had_threads:

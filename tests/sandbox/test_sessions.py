@@ -477,3 +477,11 @@ def test_openmp_works_after_a_rollback(python):
     for _ in range(2):
         interrupt(python)
         assert python.exec("in_parallel()", timeout=10).value == 3
+
+
+def test_a_file_that_a_library_closes_after_a_fork_does_not_lose_the_session(python):
+    step(
+        python, "import os; font = open('font', 'wb'); os.register_at_fork(after_in_child=font.close); x = 1"
+    )
+    interrupt(python, "x = 2")
+    assert step(python, "x").value == 1
