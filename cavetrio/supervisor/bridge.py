@@ -55,15 +55,24 @@ class Bridge:
         self._running = threading.Event()
         self._lock = threading.RLock()  # a finalizer may close the bridge at any moment
         self._on_exit: list[Callable[[], object]] | None = []
+        self._failure = ""
         self._thread = threading.Thread(target=self._run_thread, name="cavetrio", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise endings.host_exhausted(error) from None
         self._running.wait()
         if self._on_exit is None:
-            raise endings.host_exhausted(OSError("the supervisor's thread could not start"))
+            self._thread.join()
+            raise endings.host_exhausted(self._failure)
 
     def _run_thread(self) -> None:
         try:
             trio.run(self._serve)
+        except Exception as error:
+            if self._running.is_set():
+                raise
+            self._failure = str(error.__cause__ or error)
         finally:
             with self._lock:
                 callbacks, self._on_exit = self._on_exit or [], None

@@ -48,6 +48,7 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
         made = {} if exchange.left_nothing else await job.known_files.collect(job, cell.scratch, transcript)
     finally:
         pool.release(cell)
+    await exchange.mask_if_large()
     return endings.conclude(job, exchange, transcript, usage, made)
 
 

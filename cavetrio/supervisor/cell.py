@@ -15,10 +15,12 @@ import trio
 from ..linux.processes import kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
-from .keeper import FilesChanged, Keeper, link_pair
+from .keeper import FilesChanged, Keeper
 
 if TYPE_CHECKING:
     from ..wire.blueprint import View
+
+_MOST_UNANSWERED = 32  # messages; the link has room for a few hundred
 
 
 class CellGone(Exception):
@@ -57,8 +59,9 @@ class Worker:
 
     def follow(self, process: int) -> None:
         """Take this pidfd to be the worker's."""
-        packets.close_all([*filter(None, [self._handle])])
-        self._handle = process
+        if self._handle is not None:
+            os.close(self._handle)
+        self._handle, self._pid = process, 0
         self._pid = proc_field(read_proc(f"/proc/self/fdinfo/{process}"), b"Pid")
 
     @property
@@ -66,7 +69,7 @@ class Worker:
         return self._handle is not None
 
     def measure(self) -> tuple[float, int] | None:
-        """Its CPU seconds and peak memory. None if that can no longer be told, or it is not yet known."""
+        """Its CPU seconds and peak memory. None if that can no longer be told."""
         if self._pid <= 0:
             return None
         try:
@@ -79,6 +82,10 @@ class Worker:
         assert self._handle is not None
         kill_by_pidfd(self._handle)
 
+    async def wait(self) -> None:
+        assert self._handle is not None
+        await trio.lowlevel.wait_readable(self._handle)
+
     @property
     def descriptors(self) -> tuple[int, ...]:
         return self.channel.fileno(), self.report.fileno(), self.stdout, self.stderr
@@ -86,7 +93,7 @@ class Worker:
     def close(self) -> None:
         self.channel.close()
         self.report.close()
-        packets.close_all([self.stdout, self.stderr, *filter(None, [self._handle])])
+        packets.close_all([self.stdout, self.stderr, *([] if self._handle is None else [self._handle])])
 
 
 class _Gate:
@@ -122,14 +129,16 @@ class Cell:
         self._renewed: list[int] = []  # the Landlock ruleset, and the scratch workspace
         self._setting: dict[str, Any] = {}
         self._has_failed = False
+        self._unanswered = 0
 
     async def open(self, view: View, borrowed: Sequence[int]) -> None:
         keep = self._resources
         self.events = keep.enter_context(select.epoll())
-        self.link, theirs = link_pair()
+        self.link, theirs = self._keeper.link_pair()
         keep.enter_context(self.link)
+        keep.callback(self._hang_up)
         with theirs:
-            gate, far_gate = link_pair()
+            gate, far_gate = self._keeper.link_pair()
             self.gate = _Gate(keep.enter_context(gate))
             with far_gate:
                 await self._keeper.start_cell(view, [theirs.fileno(), far_gate.fileno(), *borrowed])
@@ -161,12 +170,12 @@ class Cell:
             self.events.unregister(descriptor)
 
     async def start_worker(self, options: dict[str, Any]) -> None:
-        """Have the template fork one. It prepares itself without us."""
+        """Have the template fork one. It goes on to prepare itself without us."""
         with ExitStack() as on_failure, ExitStack() as always:
             channel, far_channel = socket.socketpair()
             on_failure.enter_context(channel).setblocking(False)
             always.enter_context(far_channel)
-            report, far_report = link_pair()
+            report, far_report = self._keeper.link_pair()
             on_failure.enter_context(report)
             always.enter_context(far_report)
             near, far = [], []
@@ -183,8 +192,22 @@ class Cell:
         self.worker, self._has_worker, self._has_ended = Worker(channel, report, *near), True, False
         for descriptor in self.worker.descriptors:
             self.watch(descriptor)
+        # No request may go to a worker that we could not kill.
+        await self._next_report()
+        if not self.worker.is_known:
+            raise CellGone
+
+    @property
+    def is_behind(self) -> bool:
+        """Quick steps get no answer from the cell, so they can pile up while it is busy."""
+        return self._unanswered > _MOST_UNANSWERED
+
+    async def catch_up(self) -> None:
+        await trio.lowlevel.wait_writable(self.link)
+        self._unanswered = 0
 
     def tell(self, *message: object) -> None:
+        self._unanswered += 1
         with suppress(ConnectionError):  # the next read says that it has gone
             packets.send(self.link, message)
 
@@ -218,10 +241,7 @@ class Cell:
         if self._has_ended:
             return []
         self._has_ended = True
-        # A worker that has yet to be forked would arrive after the killing.
-        while not (self.worker.is_known or self.worker.has_exited):
-            await self._next_report()
-        if self.worker.is_known and not measure:
+        if not measure:
             self.worker.kill()  # it may not have joined the cell yet
         try:
             return (await self.ask("end", measure, until="ended"))[0]
@@ -230,6 +250,8 @@ class Cell:
             # all gone once this process has.
             if not (self._has_failed and self._is_thread):
                 await trio.lowlevel.wait_readable(self._process)
+            self.worker.kill()  # in case it had not joined, or the keeper was killed before it could do so
+            await self.worker.wait()
             return []
 
     def replace_worker(self, process: int) -> socket.socket:
@@ -272,9 +294,10 @@ class Cell:
         while True:
             message, handles = await self._receive()
             if message[0] == word:
+                self._unanswered = 0
                 return message, handles
             if message[0] == "failed":
-                raise FilesChanged(message[1])
+                raise self._keeper.shortage_in(message[1]) or FilesChanged(message[1])
 
     @property
     def has_outdated_rules(self) -> bool:
@@ -302,8 +325,14 @@ class Cell:
                 self.ignore(descriptor)  # closing is not enough while a fork of the host holds a copy
             self.worker.close()
 
+    def _hang_up(self) -> None:
+        with suppress(OSError):
+            self.link.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork of the host holds it
+
     def close(self) -> None:
         """The cell exits when it sees this, and its worker dies with it."""
+        if not self._keeper.is_ours:
+            return
         self._drop_worker()
         packets.close_all(self._renewed)
         self._renewed = []

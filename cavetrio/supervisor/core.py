@@ -72,16 +72,19 @@ class Supervisor:
 
     async def open(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            await self._open()
+        except OSError as error:
+            raise endings.host_exhausted(error) from None
+
+    async def _open(self) -> None:
         if not landlock.kernel_abi():
             raise cannot_confine("this kernel has no Landlock")
         if self.options.audit is not None:
             from .audit import AuditLog
 
             self._audit = AuditLog(self.options.audit)
-        try:
-            keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled
-        except OSError as error:
-            raise endings.host_exhausted(error) from None
+        keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled
         try:
             self.setup = setup = await trio.to_thread.run_sync(prepare, self.options, abandon_on_cancel=True)
             has_entry = self.options.entry is not None
@@ -206,11 +209,15 @@ class Supervisor:
         try:
             if self._audit:
                 self._audit.check()
-            job = make_job()
+            try:
+                job = make_job()
+            except OSError as error:
+                raise endings.host_exhausted(error) from None
         except Exception as error:
-            if records.is_recorded(kind) and os.getpid() == self._owner:
+            tracer = records.find_tracer()
+            if (tracer or self._audit) and records.is_recorded(kind) and os.getpid() == self._owner:
                 record = self._begin_record(kind, subject, session)
-                with records.span_for(records.find_tracer(), record):
+                with records.span_for(tracer, record):
                     records.complete(record, error, None, None)
                 if self._audit:
                     await self._audit.write(record)
@@ -269,20 +276,21 @@ class Supervisor:
                     return endings.conclude(job, None, transcript, Usage(), {})
                 held.append(queue)
             return await runner(job, transcript)
-        except BaseExceptionGroup as group:
-            raise _unwrapped(group) from None
+        except (BaseExceptionGroup, OSError) as error:
+            raise _for_the_caller(error) from None
         finally:
             for queue in held:
                 queue.release()
 
 
-def _unwrapped(group: BaseExceptionGroup[BaseException]) -> BaseException:
-    """The caller expects its own Cancelled or KeyboardInterrupt, and knows nothing of a call's nursery."""
-    rest = group.split(trio.Cancelled)[1]
-    if rest and len(rest.exceptions) > 1:
+def _for_the_caller(error: BaseException) -> BaseException:
+    """It expects one of our errors, or its own Cancelled or KeyboardInterrupt, and not a nursery's group."""
+    if not isinstance(error, BaseExceptionGroup):
+        return endings.host_exhausted(error) if isinstance(error, OSError) else error
+    rest = error.split(trio.Cancelled)[1]
+    if rest and len(rest.exceptions) > 1 and rest.split(OSError)[1]:
         return rest
-    first = (rest or group).exceptions[0]
-    return _unwrapped(first) if isinstance(first, BaseExceptionGroup) else first
+    return _for_the_caller((rest or error).exceptions[0])
 
 
 async def _take(queue: trio.Semaphore, job: Job) -> bool:
@@ -304,4 +312,9 @@ def _read_tool(name: str, fields: Any) -> Tool:
         "effect": str,
         "timeout": int | float | None,
     }
-    return Tool(name, **{key: endings.field(fields, key, kind) for key, kind in kinds.items()})
+    tool = Tool(name, **{key: endings.field(fields, key, kind) for key, kind in kinds.items()})
+    if tool.timeout is not None and (tool.timeout is True or not tool.timeout > 0):
+        raise endings.BadReply("a tool's timeout is not a positive number")
+    if tool.effect not in ("read", "write", "external"):
+        raise endings.BadReply("a tool's effect is unknown")
+    return tool

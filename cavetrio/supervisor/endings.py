@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _RESERVED = "cave_"
 _LONGEST_CODE = 200
+_MOST_PATHS = 1000
 _LIMITS = {  # by the cell's name for each: its code, and what the call did
     "cpu": ("cave_sandbox_cpu_limit", "used more than {:g}s of CPU time"),
     "memory": ("cave_sandbox_memory_limit", "used more than {:,} bytes of memory"),
@@ -53,6 +54,22 @@ _IMPORT_HINTS = {  # by the exception's type
 
 class BadReply(ValueError):
     """A frame that is JSON, but not what the protocol allows."""
+
+
+class Passing(WorkerFailed):
+    """A failure to prepare a worker that may not recur. Callers know it only as a `WorkerFailed`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerFailed, (self.code, self.message, self.hint)
+
+
+class Interrupted(Passing):
+    def __init__(self) -> None:
+        super().__init__(
+            "cave_sandbox_failed",
+            "one of the sandbox's own processes died, or could not be started",
+            "Try again. If it recurs, check whether the machine is short of memory or processes.",
+        )
 
 
 def field(frame: Any, name: str, kind: Any) -> Any:
@@ -101,7 +118,7 @@ def _judge(job: Job, exchange: Exchange | None, parts: dict[str, Any]) -> Sandbo
     if exchange and exchange.fault:
         return exchange.fault
     if exchange and exchange.reply:
-        return _read_reply(job, exchange.reply, parts)
+        return _read_reply(job, exchange.masked_reply(), parts)
     if job.stopped or exchange is None:
         return None if job.stopped == "cancelled" else closed(WorkerFailed if exchange else CallRefused)
     if exchange.has_died and not exchange.limit:
@@ -164,7 +181,7 @@ def _read_reply(job: Job, reply: dict[str, Any], parts: dict[str, Any]) -> Sandb
     if kind == "unsendable":
         hint = "Return JSON types, dataclasses, models or numpy arrays, or write a file to the workspace."
         return ToolFailed("cave_sandbox_result_not_serializable", f"{job.name}'s result: {message}", hint)
-    paths = field(reply, "paths", list)
+    paths = field(reply, "paths", list)[:_MOST_PATHS]
     parts["paths"] = [
         (each[0], each[1]) for each in paths if isinstance(each, list) and [*map(type, each)] == [int, str]
     ]
@@ -227,16 +244,18 @@ def invalid_output(cause: str) -> WorkerFailed:
     return WorkerFailed("cave_sandbox_invalid_output", f"the worker sent a broken frame: {cause}", hint)
 
 
-def result_too_large(size: int, limit: int) -> LimitExceeded:
-    message = f"the result takes {size:,} bytes, and the limit is {limit:,}"
+def result_too_large(size: str, limit: int) -> LimitExceeded:
+    message = f"the result takes {size}, and the limit is {limit:,}"
     return LimitExceeded(
         "cave_sandbox_output_limit", message, "Return less, or raise limits.message in the policy."
     )
 
 
-def host_exhausted(error: OSError) -> WorkerFailed:
-    hint = "Lower max_concurrency, or raise the host's limits (ulimit -n, ulimit -u), and try again."
-    return WorkerFailed("cave_sandbox_host_exhausted", f"the host could not serve the call: {error}", hint)
+def host_exhausted(
+    cause: object,
+    hint: str = "Lower max_concurrency, or raise the host's limits (ulimit -n, ulimit -u), and try again.",
+) -> WorkerFailed:
+    return WorkerFailed("cave_sandbox_host_exhausted", f"the host could not serve the call: {cause}", hint)
 
 
 def closed(kind: type[SandboxError] = CallRefused, what: str = "sandbox") -> SandboxError:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import marshal
 import os
+import reprlib
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +15,7 @@ from typing import Any
 import trio
 
 from ..errors import SandboxError
+from ..linux.processes import Descriptor
 from ..wire import codec, packets
 from ..wire.frames import HEADER, BrokenFrame, OversizedFrame
 from . import denials, endings
@@ -47,7 +50,10 @@ class Exchange:
         self._nursery: trio.Nursery | None = None
         self.has_started = False
         self._is_asking_host = False
-        self.reply: dict[str, Any] | None = None
+        self._is_sending = False
+        self.reply: dict[str, Any] | None = None  # as it came: only `masked_reply` may reach the caller
+        self._reply_size = 0
+        self._masked: dict[str, Any] | None = None
         self.limit: str | None = None  # as the cell names it
         self.fault: SandboxError | None = None
         self.has_died = False
@@ -58,15 +64,26 @@ class Exchange:
     def is_over(self) -> bool:
         return bool(self.reply or self.limit or self.fault or self.has_died)
 
+    def masked_reply(self) -> dict[str, Any]:
+        if self._masked is None:
+            redact, reply = self._transcript.redact, self.reply or {}
+            self._masked = {key: each if key == "type" else redact(each) for key, each in reply.items()}
+        return self._masked
+
+    async def mask_if_large(self) -> None:
+        """In a thread, as a value with millions of strings takes seconds."""
+        if self._reply_size > _ENVELOPE and self._transcript.has_secrets:
+            await trio.to_thread.run_sync(self.masked_reply)
+
     async def run(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         job, cell = self._job, self._cell
+        if cell.is_behind:
+            await cell.catch_up()
         if job.request:
             self._send_request(nursery)
         if job.kind != "save":
             cell.tell("begin", job.timeout)
-        if not cell.worker.is_known:
-            self._read_report()  # while the worker is busy with the request
         while not self.is_over:
             await trio.lowlevel.wait_readable(cell.events.fileno())
             self.pump()
@@ -109,6 +126,7 @@ class Exchange:
         if job.stdin is None:
             return self._send(job.request, nursery, descriptors)
         reader, writer = os.pipe()
+        _stdin_pipes.add(writer)
         try:
             nursery.start_soon(_feed, trio.lowlevel.FdStream(writer), job.stdin)
             self._send(job.request, nursery, [reader, *descriptors])
@@ -122,11 +140,21 @@ class Exchange:
             sent = packets.send_bytes(channel, header + body[:_READ_SIZE], descriptors) - len(header)
         except BlockingIOError:
             self.fault = endings.invalid_output("the worker asks without reading the answers")
+            nursery.cancel_scope.cancel()
         except ConnectionError:
             return  # it has died, and the template will say how
         else:
             if sent < len(body):
-                nursery.start_soon(_send_rest, channel, memoryview(body)[sent:])
+                self._is_sending = True
+                nursery.start_soon(self._send_rest, channel, memoryview(body)[sent:])
+
+    async def _send_rest(self, channel: socket.socket, rest: memoryview) -> None:
+        with suppress(ConnectionError):
+            while rest:
+                await trio.lowlevel.wait_writable(channel)
+                with suppress(BlockingIOError):
+                    rest = rest[channel.send(rest, socket.MSG_NOSIGNAL) :]
+        self._is_sending = False
 
     def _read_channel(self) -> None:
         channel = self._cell.worker.channel
@@ -150,34 +178,32 @@ class Exchange:
                 not (self.reply or self.fault)
                 and (body := self._frames.next_frame(max(self._limits.message, _ENVELOPE))) is not None
             ):
-                self._on_frame(codec.decode(body), len(body))
+                self._on_frame(_decode(body), len(body))
         except OversizedFrame as error:
-            self.fault = endings.result_too_large(error.size, self._limits.message)
+            self.fault = endings.result_too_large(str(error), self._limits.message)
         except (BrokenFrame, codec.Malformed, endings.BadReply) as error:
             self.fault = endings.invalid_output(self._transcript.redact(str(error)))
 
     def _on_frame(self, frame: dict[str, Any], size: int) -> None:
         kind = frame["type"]
         if kind == "value" and size > self._limits.message:
-            raise OversizedFrame(size)
+            raise OversizedFrame(f"{size:,} bytes")
         if kind in _REPLIES[self._job.kind][self.has_started]:
-            self.reply = {
-                key: each if key == "type" else self._transcript.redact(each) for key, each in frame.items()
-            }
+            self.reply, self._reply_size = frame, size
         elif kind == "started" and not self.has_started:
             self.has_started = True
-        elif kind == "progress":
+        elif kind == "progress" and size < _ENVELOPE:
             done, total = (endings.field(frame, name, int | float | None) for name in ("done", "total"))
             text = self._transcript.redact(endings.field(frame, "text", str | None))
             self._transcript.announce(Event("progress", Progress(done, total, text)))
-        elif kind == "host_call" and self._nursery and not self._is_asking_host:
+        elif kind == "host_call" and self._nursery and not (self._is_asking_host or self._is_sending):
             self._is_asking_host = True
             parts = (
                 endings.field(frame, *each) for each in (("name", str), ("args", list), ("kwargs", dict))
             )
             self._nursery.start_soon(self._answer_host_call, *parts)
         else:
-            raise endings.BadReply(f"a frame of type {kind!r:.40} is out of place")
+            raise endings.BadReply(f"a frame of type {reprlib.repr(kind):.40} is out of place")
 
     async def _answer_host_call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> None:
         assert self._nursery
@@ -233,12 +259,25 @@ class Exchange:
                 self._transcript.deny(*denials.from_keeper(self._job.lane.plan, kind, target))
 
 
-async def _send_rest(channel: socket.socket, rest: memoryview) -> None:
-    with suppress(ConnectionError):
-        while rest:
-            await trio.lowlevel.wait_writable(channel)
-            with suppress(BlockingIOError):
-                rest = rest[channel.send(rest, socket.MSG_NOSIGNAL) :]
+def _decode(body: bytearray) -> Any:
+    if len(body) < _ENVELOPE or not gc.isenabled():
+        return codec.decode(body)
+    gc.disable()  # it would walk the growing value again and again, and find nothing to free
+    try:
+        return codec.decode(body)
+    finally:
+        gc.enable()
+
+
+def _let_go_of_stdin_pipes() -> None:
+    """In a fork of the host, whose copy of one would keep a command waiting for the end of its input."""
+    while _stdin_pipes:
+        with Descriptor(os.devnull) as useless:
+            os.dup2(useless, _stdin_pipes.pop(), inheritable=False)
+
+
+_stdin_pipes: set[int] = set()
+os.register_at_fork(after_in_child=_let_go_of_stdin_pipes)
 
 
 async def _feed(pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
@@ -250,4 +289,5 @@ async def _feed(pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
     except trio.BrokenResourceError:
         pass  # the command has read all that it wants
     finally:
+        _stdin_pipes.discard(pipe.fileno())
         pipe.close()

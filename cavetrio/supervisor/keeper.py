@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
@@ -21,25 +22,24 @@ from ..wire import codec, packets
 from . import endings
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import Blueprint, Program, View
+    from ..wire.blueprint import Blueprint, Level, Program, View
 
 _LONGEST_REPORT = 1 << 17
 _ABOUT_A_PATH = ("FileNotFoundError", "NotADirectoryError", f"OSError: [Errno {errno.ELOOP}]")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETOOMANYREFS)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _EXIT_PATIENCE = 5.0
 
 
-class FilesChanged(WorkerFailed):
+class FilesChanged(endings.Passing):
     """The set-up failed on a path, which says nothing about what this host can do."""
 
     def __init__(self, cause: str) -> None:
         hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
         super().__init__("cave_sandbox_failed", f"the sandbox's files could not be set up: {cause}", hint)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerFailed, (self.code, self.message, self.hint)
 
-
-def link_pair() -> tuple[socket.socket, socket.socket]:
+def _link_pair() -> tuple[socket.socket, socket.socket]:
     """Our end, which never blocks, and the other process's."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     ours.setblocking(False)
@@ -47,11 +47,21 @@ def link_pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
+def _fill_standard_descriptors() -> None:
+    """If the host has closed one, a link of ours would take its number, and whatever is written to it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
 class Keeper:
+    _level: Level
+
     def __init__(self) -> None:
         """Starts the process, which makes its namespaces while the plan is compiled."""
+        _fill_standard_descriptors()
         with ExitStack() as on_failure, ExitStack() as always:
-            self._lifeline, theirs = link_pair()
+            self._lifeline, theirs = _link_pair()
             on_failure.enter_context(self._lifeline)
             always.enter_context(theirs)
             host = open_pidfd(os.getpid())
@@ -75,9 +85,22 @@ class Keeper:
         self._control: socket.socket | None = None
         self._turn = trio.Lock()
         self._owner = os.getpid()
+        self._links: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+    @property
+    def is_ours(self) -> bool:
+        """Not in a fork of the host, which must leave its parent's sandbox alone."""
+        return os.getpid() == self._owner
+
+    def link_pair(self) -> tuple[socket.socket, socket.socket]:
+        """Our end reads as closed once the keeper has gone, even if a fork of the host holds the other."""
+        ours, theirs = _link_pair()
+        self._links.add(ours)
+        return ours, theirs
 
     async def start_template(self, blueprint: Blueprint, view: View, program: Program) -> None:
-        self._control, theirs = link_pair()
+        self._level = blueprint["level"]
+        self._control, theirs = _link_pair()
         try:
             with theirs:
                 await self._send(self._lifeline, ("plan", blueprint, view), [theirs.fileno()])
@@ -134,14 +157,27 @@ class Keeper:
             if kind == "failed" and detail.startswith(_ABOUT_A_PATH):
                 return FilesChanged(detail)
             if kind == "failed":
-                return cannot_confine(detail)
+                return self.shortage_in(detail) or cannot_confine(detail)
             if not (noise := self._last_words()):
                 message = f"the template {endings.describe_status(detail)} while it imported the libraries"
                 return WorkerFailed(
                     "cave_sandbox_import_failed", message, "Try those imports in plain Python."
                 )
-            return cannot_confine(noise)
-        return cannot_confine(self._last_words() or "the keeper was killed")
+            return self.shortage_in(noise) or cannot_confine(noise)
+        if noise := self._last_words():
+            return self.shortage_in(noise) or cannot_confine(noise)
+        return endings.Interrupted()
+
+    def shortage_in(self, report: str) -> SandboxError | None:
+        """A shortage passes, so it must not be taken for a host that cannot confine at this level."""
+        if any(f"[Errno {number}]" in report for number in _SHORTAGES):
+            return endings.host_exhausted(report)
+        # At the other level nothing is on the host's disks, and this is how the kernel refuses a namespace.
+        if self._level == "landlock" and any(f"[Errno {number}]" in report for number in _NO_ROOM):
+            return endings.host_exhausted(
+                report, "Make room in the temporary folder, or point $TMPDIR elsewhere."
+            )
+        return None
 
     def _last_words(self) -> str:
         assert self._process.stderr
@@ -150,20 +186,32 @@ class Keeper:
 
     async def aclose(self) -> None:
         """Returns once the keeper and all beneath it have gone, whatever is cancelled."""
-        if os.getpid() != self._owner:
-            return  # a fork of the host must not end its parent's sandbox
+        if not self.is_ours:
+            return
         with trio.CancelScope(shield=True):
             with suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork holds it
             with trio.move_on_after(_EXIT_PATIENCE):
                 await self.wait()
+                await self._wait_for_second_process()
             kill_by_pidfd(self._handle)
             await self.wait()
+        for link in self._links:
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
         with self._process:  # reaps it and closes its stderr
             os.close(self._handle)
         for link in filter(None, (self._lifeline, self._control)):
             trio.lowlevel.notify_closing(link)
             link.close()
+
+    async def _wait_for_second_process(self) -> None:
+        """If the first was killed, it is still clearing up. It shares the first's stderr."""
+        assert self._process.stderr
+        while True:
+            await trio.lowlevel.wait_readable(self._process.stderr.fileno())
+            if not os.read(self._process.stderr.fileno(), _LONGEST_REPORT):
+                return
 
 
 def cannot_confine(cause: str) -> IsolationError:

@@ -16,7 +16,7 @@ from ..policy.blueprints import make_blueprint, make_program
 from ..policy.plan import Plan
 from . import endings
 from .cell import Cell
-from .keeper import FilesChanged, Keeper, cannot_confine
+from .keeper import Keeper
 from .levels import LevelChoice
 from .pool import Pool, PoolClosed
 from .views import Watch, make_view
@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from .guard_index import Masks
 
 _TRUST_BUNDLE = "/etc/cavetrio-trust.pem"
+_CHILDREN = "/proc/thread-self/children"
 _SHORTEST_START = 30.0  # seconds that libraries have to load, however short the calls' timeout
 _MOST_WORKSPACES = 16
 _MOST_TRIES = 50
+_PAUSES = (0, 0.01, 0.03, 0.1, 0.3, 1.0)  # seconds between tries, in which a dying keeper can finish
 
 
 @attrs.define
@@ -110,6 +112,16 @@ class Lane:
         self, workspace: str | None, *, imports_late: bool, borrow: Callable[[], Awaitable[int]] | None = None
     ) -> tuple[Pool, Cell]:
         """A cell whose view is right as of now, and the pool to release it to."""
+        for pause in _PAUSES:
+            try:
+                return await self._take(workspace, imports_late, borrow)
+            except endings.Interrupted:  # nothing of the call has run yet
+                await trio.sleep(pause)
+        return await self._take(workspace, imports_late, borrow)
+
+    async def _take(
+        self, workspace: str | None, imports_late: bool, borrow: Callable[[], Awaitable[int]] | None
+    ) -> tuple[Pool, Cell]:
         place = self._visit(workspace)
         try:
             for _ in range(_MOST_TRIES):
@@ -196,7 +208,7 @@ class Lane:
                     break
                 except IsolationError as error:
                     self._level.rule_out(level, error)
-                except FilesChanged:
+                except endings.Passing:
                     if not (retries := retries - 1):
                         raise
                 failed, keeper = keeper, None
@@ -229,8 +241,12 @@ class Lane:
         raise LimitExceeded("cave_sandbox_timeout", message, "Preload less, or raise limits.timeout.")
 
     def _make_blueprint(self, level: Level) -> Blueprint:
-        if not (abi := landlock.kernel_abi()):
-            raise cannot_confine("this kernel has no Landlock")
+        if level == "landlock" and not os.path.exists(_CHILDREN):
+            raise IsolationError(
+                "cave_sandbox_child_process_containment_unavailable",
+                f"a call's processes cannot be followed without {_CHILDREN}",
+                "Use a kernel that was built with CONFIG_PROC_CHILDREN, or allow user namespaces.",
+            )
         rules, files, environment, proxy_port = self.plan.rules, {}, {}, None
         if rules.network or rules.credentials:
             from ..egress import PROXY_ADDRESS, Egress
@@ -241,7 +257,7 @@ class Lane:
         return make_blueprint(
             self.plan,
             level=level,
-            landlock_abi=abi,
+            landlock_abi=landlock.kernel_abi(),
             extra_files=files,
             extra_environment=environment,
             proxy_port=proxy_port,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..errors import SandboxError, WorkerFailed
+from ..errors import SandboxError
 from ..wire import packets
 from . import endings
 from .cell import Cell, CellGone
@@ -45,21 +45,24 @@ class Pool:
         self.users = 0  # calls that hold a cell or wait for one
         self._calls = 0
         self._idle: deque[Cell] = deque()
-        self._failures: deque[SandboxError] = deque()
+        self._failures: deque[tuple[int, SandboxError]] = deque()
         self._waiting = trio.lowlevel.ParkingLot()
         self._is_closed = False
 
     async def take(self) -> Cell:
         self.users += 1
         self._calls += 1
+        number = self._calls
         try:
             while self._idle and self._is_stale(self._idle[0]):
                 self._discard(self._idle.popleft())
             while True:
                 if self._is_closed:
                     raise PoolClosed
-                if self._failures and not self._idle:
-                    raise self._failures.popleft()
+                while self._failures and not self._idle:
+                    calls_by_then, failure = self._failures.popleft()
+                    if calls_by_then >= number:  # otherwise its cause may have passed before we came
+                        raise failure
                 # A sandbox that serves a single call should not pay for spares.
                 while self.size < self.users + min(_SPARES, max(self._calls - 2, 0)):
                     self.size += 1
@@ -90,14 +93,14 @@ class Pool:
             self._nursery.start_soon(self._prepare, cell)
 
     async def _prepare(self, used: Cell | None) -> None:
-        cell, is_ready = used or Cell(self._keeper), False
+        cell, is_ready, calls_by_then = used or Cell(self._keeper), False, self._calls
         try:
             await (cell.clean() if used else cell.open(self._view, self._borrowed))
             await cell.start_worker({"imports_late": self.imports_late, "likely_tool": self.likely_tool})
             is_ready = not self._is_closed
         except (CellGone, OSError, SandboxError, trio.ClosedResourceError) as error:
             if not used and len(self._failures) < len(self._waiting):
-                self._failures.append(_as_failure(error))
+                self._failures.append((calls_by_then, _as_failure(error)))
         finally:
             if is_ready:
                 self._idle.append(cell)
@@ -123,6 +126,4 @@ def _as_failure(error: Exception) -> SandboxError:
         return error
     if isinstance(error, OSError) and not isinstance(error, ConnectionError):
         return endings.host_exhausted(error)
-    return WorkerFailed(
-        "cave_sandbox_failed", "the sandbox's keeper died", "Try again: a new one is started."
-    )
+    return endings.Interrupted()

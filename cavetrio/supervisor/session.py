@@ -87,10 +87,7 @@ class SessionState:
 
     @trio.lowlevel.enable_ki_protection
     async def _start(self, job: Job, transcript: Transcript) -> Result:
-        try:
-            self._rescue, theirs = socket.socketpair()
-        except OSError as error:
-            raise endings.host_exhausted(error) from None
+        self._rescue, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure, job.stoppable():
             on_failure.enter_context(self._rescue)
             self._pool, self._cell = await job.lane.take(job.workspace, imports_late=True)
@@ -130,6 +127,7 @@ class SessionState:
         usage = await self._run_step(job, exchange)
         with trio.CancelScope(shield=True):
             made = await self._files.collect(job, self._cell.scratch, transcript)
+            await exchange.mask_if_large()
         if job.listener:
             self._confirm(job)  # a stream keeps its result for whoever asks
         try:
@@ -279,10 +277,13 @@ class SessionState:
         """Kill all but the sleeping copy, and wake that. Returns what the cell said meanwhile."""
         cell, worker = self._cell, self._cell.worker
         self._is_saved, self._unconfirmed = False, None
-        said, copy = await self._ask("roll back", until="rolled back")
+        try:
+            said, copy = await self._ask("roll back", until="rolled back")
+        except OSError as error:
+            await self._lose(f"the host could not restore it: {error}")
+            return []
         if copy:
-            if worker.is_known:
-                worker.kill()  # by taking the copy's name, it may be the one that was spared
+            worker.kill()  # by taking the copy's name, it may be the one that was spared
             with self._uninterrupted():
                 await cell.wait_for_exit_report()
             if _has_exited(copy[0]):
@@ -293,8 +294,11 @@ class SessionState:
             exchange.status = worker.exit[0] if worker.exit else exchange.status
             exchange.drain(and_cell=False)
         if copy:
-            with suppress(OSError), cell.replace_worker(copy[0]) as channel:  # the next step finds out
-                packets.send_bytes(self._rescue, b"+", [channel.fileno()], socket.MSG_DONTWAIT)
+            try:
+                with cell.replace_worker(copy[0]) as channel:
+                    packets.send_bytes(self._rescue, b"+", [channel.fileno()], socket.MSG_DONTWAIT)
+            except OSError as error:
+                await self._lose(f"the host could not restore it: {error}")
         return said
 
     async def _lose(self, cause: str) -> SandboxError:

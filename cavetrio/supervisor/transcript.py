@@ -34,6 +34,7 @@ class Transcript:
         self.denials: list[Denial] = []
         self.undelivered: list[Event] = []
         self._redactor = redactor_for(job)
+        self.has_secrets = self._redactor is not None
         self._filters = {name: self._redactor.stream() for name in self._chunks} if self._redactor else {}
 
     def write(self, stream: Stream, data: bytes) -> None:

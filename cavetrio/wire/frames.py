@@ -13,6 +13,10 @@ HEADER = struct.Struct(">I")
 EXIT_REPORT = struct.Struct("=idQ")
 
 _OPENING = b'{"type":'
+# Two bytes of JSON can make a list of a hundred in the host, which its collector then has to walk.
+_BYTES_FOR_A_CONTAINER = 16
+_UNMARKED = bytes(set(range(256)) - set(b'"]}'))
+_CHUNK = 1 << 16
 
 
 class BrokenFrame(ValueError):
@@ -20,13 +24,29 @@ class BrokenFrame(ValueError):
 
 
 class OversizedFrame(ValueError):
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self.size = size
+    """Its text is the frame's size, in words."""
 
 
 def frame(body: bytes) -> bytes:
     return HEADER.pack(len(body)) + body
+
+
+def weight(body: bytes | bytearray) -> int:
+    """What JSON counts for against a limit: its length, or more if it is dense with lists and dicts."""
+    if (body.count(b"]") + body.count(b"}")) * _BYTES_FOR_A_CONTAINER <= len(body):
+        return len(body)
+    return max(len(body), _containers(body) * _BYTES_FOR_A_CONTAINER)
+
+
+def _containers(body: bytes | bytearray) -> int:
+    """The closing brackets that are not inside strings. The limit on depth bounds those left open."""
+    marks = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _UNMARKED)
+    count = in_string = 0
+    for start in range(0, len(marks), _CHUNK):
+        pieces = marks[start : start + _CHUNK].split(b'"')
+        count += len(b"".join(pieces[in_string::2]))
+        in_string = (in_string + len(pieces) - 1) % 2
+    return count
 
 
 class FrameReader:
@@ -48,12 +68,16 @@ class FrameReader:
             return None
         (size,) = HEADER.unpack_from(buffer)
         if size > limit:
-            raise OversizedFrame(size)
+            raise OversizedFrame(f"{size:,} bytes")
         end = HEADER.size + size
         if len(buffer) < end:
             return None
         body = buffer[HEADER.size : end]
         del buffer[:end]
+        if size * _BYTES_FOR_A_CONTAINER > limit and (size := weight(body)) > limit:
+            raise OversizedFrame(
+                f"{size:,} bytes, at {_BYTES_FOR_A_CONTAINER} for each of its lists and dicts"
+            )
         return body
 
     @property
