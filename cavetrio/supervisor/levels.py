@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ..errors import IsolationError, PolicyError
+from ..linux import landlock
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Level
@@ -19,7 +20,9 @@ class LevelChoice:
 
     def __init__(self, asked: str) -> None:
         name = os.environ.get(_VARIABLE) or "auto" if asked == "auto" else asked
-        self.candidates = [level for level in LEVELS if name in (level, "auto")]
+        # On ABI 1, only the landlock level's keeper can move a file between folders.
+        order = LEVELS if landlock.kernel_abi() > 1 else LEVELS[::-1]
+        self.candidates = [level for level in order if name in (level, "auto")]
         self._reasons: dict[Level, str] = {}
         if not self.candidates:
             hint = f"Set it to {' or '.join(LEVELS)}, or unset it."

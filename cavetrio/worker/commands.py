@@ -88,12 +88,13 @@ def _start(program: bytes, environment: Environment, request: dict[str, Any], de
     if request.get("merge_output"):
         moves.append((os.POSIX_SPAWN_DUP2, 2, 1))
     # Not exec: that would make the caller wait while this interpreter is torn down.
+    # A group of its own, not a session: portable builds of Python lack `setsid` here.
     return os.posix_spawn(
         program,
         request["argv"],
         environment,
         file_actions=moves,
-        setsid=True,
+        setpgroup=0,
         setsigmask=(),
         setsigdef=_IGNORED_BY_PYTHON,
     )

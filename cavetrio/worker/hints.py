@@ -157,7 +157,9 @@ class Compiler:
         shapes = [self.compile(one) for one in arguments]
         key = (owner, *shapes)
         if key not in self.named:
-            described = first_paragraph(vars(owner).get("__doc__") if isinstance(owner, type) else "")
+            written = vars(owner).get("__doc__") if isinstance(owner, type) else None
+            # From Python 3.15, a dataclass with no docstring has a descriptor there.
+            described = first_paragraph(written if isinstance(written, str) else "")
             generated = described.startswith(f"{owner.__name__}(")
             named = self.named[key] = Named(owner.__name__, "" if generated else described)
             outer = self.namespace, self.variables, self.in_model, self.open_names

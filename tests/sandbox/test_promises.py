@@ -385,7 +385,14 @@ def canary(**options):
 
 
 @pytest.mark.parametrize(
-    "send", ["os.kill(pid, signal.SIGTERM)", "signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGTERM)"]
+    "send",
+    [
+        "os.kill(pid, signal.SIGTERM)",
+        # Portable builds of Python have no functions for these two.
+        "from cavetrio.linux.libc import syscall; "
+        "syscall('pidfd_send_signal', syscall('pidfd_open', pid, 0), 15, None, 0)",
+    ],
+    ids=["kill", "pidfd"],
 )
 def test_p4_the_hosts_processes_cannot_be_signalled(host, send):
     own = f"""

@@ -76,7 +76,7 @@ def test_script_style_imports_inside_a_package(write, imported):
         {
             "app/__init__.py": "",
             "app/tools.py": "import helper, calendar\nfrom . import calendar as own\n"
-            "VALUE = calendar.MONDAY, own.X",
+            "VALUE = int(calendar.MONDAY), own.X",
             "app/helper.py": "",
             "app/calendar.py": "X = 1",
         }
