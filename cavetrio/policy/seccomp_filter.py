@@ -22,7 +22,7 @@ import attrs
 from ..errors import IsolationError, PolicyError
 from .model import Condition, Rules
 from .syscall_brokering import brokered
-from .syscall_clauses import Clause, Decisions
+from .syscall_clauses import Clause, Decisions, Outcome
 from .syscall_table import CALLS, SHARED_NUMBERS
 from .syscalls import syscall_problems
 
@@ -124,8 +124,10 @@ def _compile(
 
 def _for_keeper(clauses: list[Clause], watch: bool) -> list[Clause]:
     """The clauses, with one meaning for all that notify: the keeper goes by the call's number alone."""
-    if watch and all(clause.outcome in ("allow", "quiet", "syscall") for clause in clauses):
-        clauses = [clause._replace(outcome="watch") if clause.allowed else clause for clause in clauses]
+    outcomes = {clause.outcome for clause in clauses}
+    if watch and outcomes <= {"allow", "quiet", "syscall", "broker"}:
+        seen: Outcome = "broker" if "broker" in outcomes else "watch"
+        clauses = [clause._replace(outcome=seen) if clause.allowed else clause for clause in clauses]
     if all(clause.outcome in ("allow", "quiet", "syscall") for clause in clauses):
         return clauses
     # The keeper may let this number through, so the filter itself must answer what is refused.

@@ -83,10 +83,13 @@ def _no_set_id(mode: int, *conditions: Condition) -> tuple[Clause]:
     return (_refuse(_SET_ID, _any_bit(mode, S_ISUID | S_ISGID), *conditions),)
 
 
-def _no_set_uid(mode: int) -> tuple[Clause]:
-    # S_ISGID passes: git, tar and cp set it on folders, which a filter cannot tell from files.
-    reason = "a set-user-ID program would lend its owner's rights to whoever runs it on the host"
-    return (_refuse(reason, _any_bit(mode, S_ISUID)),)
+def _set_id_on_folders(mode: int) -> tuple[Clause, ...]:
+    # git, tar and cp set S_ISGID on folders, which a filter cannot tell from files.
+    reason = "the keeper sets the set-group-ID bit on a folder, and leaves it off a file"
+    return (
+        _refuse(_SET_ID, _any_bit(mode, S_ISUID), quiet=True),
+        Clause((_any_bit(mode, S_ISGID),), True, "broker", EPERM, reason),
+    )
 
 
 def _no_fast_open(flags: int) -> tuple[Clause]:
@@ -160,10 +163,10 @@ GUARDS: dict[str, tuple[Clause, ...]] = {
     "creat": _no_set_id(1),
     "mknod": _no_set_id(1),
     "mknodat": _no_set_id(2),  # mkdir needs no guard: the kernel drops both bits from its mode
-    "chmod": _no_set_uid(1),
-    "fchmod": _no_set_uid(1),
-    "fchmodat": _no_set_uid(2),
-    "fchmodat2": _no_set_uid(2),
+    "chmod": _set_id_on_folders(1),
+    "fchmod": _set_id_on_folders(1),
+    "fchmodat": _set_id_on_folders(2),
+    "fchmodat2": _set_id_on_folders(2),
     # The kernel lets any process set the limits of another with the same user, whatever its capabilities.
     "prlimit64": (
         _refuse("process 1 ends the call, so its limits must stay", _equals(0, 1), Condition(2, "!=", 0)),

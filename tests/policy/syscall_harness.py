@@ -86,7 +86,7 @@ def run(programs, notified, script):
 
     def answer(number, args):
         name, kind, errno = notified.get(str(number), (f"#{number}", "syscall", 38))
-        if kind == "connect":
+        if kind in ("connect", "broker"):
             return 0
         refused.append([name, *map(hex, args[:3])])
         return errno

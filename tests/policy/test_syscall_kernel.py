@@ -96,7 +96,7 @@ CUSTOM = Rules(
 def test_explain_agrees_with_the_kernel_call_by_call(rules):
     calls = [(name, args) for name in NATIVE for args in telling_arguments(rules, name)]
     seen = walk(rules, [(NATIVE[name], args) for name, args in calls])
-    keeper_permits = {"connect", "exec"} if rules.subprocesses else {"connect"}
+    keeper_permits = {"connect", "broker", "exec"} if rules.subprocesses else {"connect", "broker"}
     for (name, args), outcome in zip(calls, seen, strict=True):
         assert outcome != "unknown", name
         if isinstance(outcome, tuple):
@@ -140,9 +140,10 @@ def test_what_the_promises_rest_on():
             ("ioctl", [0, request], refused("ioctl", errno.ENOTTY))
             for request in (0x5412, HIGH | 0x5412, 0x541C, 0x5423, 0x40086602, 0x40305828, 0xC0045877)
         ),
-        ("fchmod", [3, 0o2775], "allow"),
-        ("fchmod", [3, 0o4755], refused("fchmod")),
-        ("fchmodat2", [3, 0, 0o4755], refused("fchmodat2")),
+        ("fchmod", [3, 0o775], "allow"),
+        ("fchmod", [3, 0o2775], ("fchmod", "broker", errno.EPERM)),
+        ("fchmod", [3, 0o4755], errno.EPERM),
+        ("fchmodat2", [3, 0, 0o4755], errno.EPERM),
         ("openat", [3, 0, os.O_RDONLY, 0o6755], "allow"),
         ("openat", [3, 0, os.O_CREAT, 0o755], "allow"),
         ("openat", [3, 0, os.O_CREAT, 0o2755], refused("openat")),
@@ -212,10 +213,10 @@ def test_ordinary_programs_meet_no_denial(script, tmp_path):
 
 
 def test_a_refused_program_fails_with_a_denial(tmp_path):
-    seen = run_script("touch f; chmod 700 f; chmod 4700 f", tmp_path)
+    seen = run_script("perl -e 'sysopen F, $_, 65, oct or die for qw(0700 4700)'", tmp_path)
     assert seen["status"] != 0
-    assert [name.startswith("fchmodat") for name, *_ in seen["refused"]] == [True]
-    assert (tmp_path / "f").stat().st_mode & 0o7777 == 0o700
+    assert [name for name, *_ in seen["refused"]] == ["openat"]
+    assert os.listdir(tmp_path) == ["0700"]
 
 
 def test_python_lives_on_the_needed_calls_alone():

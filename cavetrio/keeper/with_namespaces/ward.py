@@ -6,12 +6,14 @@ import errno
 import os
 import select
 import socket
+import stat
 
 from ...linux import namespaces, network, processes
 from ...linux.paths import locate_within
 from ...linux.processes import Descriptor
 from ...wire import layout
 from .. import connector
+from ..attribute_calls import ATTRIBUTE_CALLS, find_file, set_mode
 from ..ward import Refused, Ward
 
 TYPE_CHECKING = False
@@ -27,6 +29,16 @@ class NamespaceWard(Ward):
 
     def is_alone(self, call: Notification) -> bool:
         return sum(map(str.isdigit, os.listdir(f"/proc/{call.thread}/root/proc"))) == 2  # with pid 1
+
+    def broker(self, call: Notification, name: str) -> None:
+        """A `chmod`. The file is found on the worker's own mounts, which refuse us what they refuse it."""
+        mode = call.arguments[ATTRIBUTE_CALLS[name][3]]
+        if not mode & stat.S_ISGID:
+            return call.proceed()  # it was only to be observed
+        with find_file(call, name, lambda path, follow: _locate(call, path, follow=follow)) as file:
+            call.check_waiting()
+            set_mode(file, mode)
+        return call.answer()
 
     def connect(self, call: Notification) -> None:
         address = connector.Address(call)
@@ -50,6 +62,15 @@ class NamespaceWard(Ward):
                     if is_tcp and (error.errno == errno.ECONNREFUSED or _has_failed(client)):
                         self.report(call, "connect", str(address))  # it may have meant the host's loopback
                     raise
+
+
+def _locate(call: Notification, path: str, *, follow: bool) -> Descriptor:
+    folder, _, name = path.rpartition("/")
+    with Descriptor(f"/proc/{call.thread}/root") as root:
+        if follow or name == "..":
+            return Descriptor(locate_within(root, path))
+        with Descriptor(locate_within(root, folder + "/")) as parent:
+            return Descriptor(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent))
 
 
 def _has_failed(client: socket.socket) -> bool:
