@@ -12,6 +12,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..wire import codec
+from ..wire.frames import weight
 from .displays import Displays, length_of, text_of
 from .failures import describe_failure
 
@@ -90,10 +91,10 @@ def _fit(reply: dict[str, Any], value: Any, displays: list[dict[str, Any]], room
             encoded = codec.encode([part])[1:-1] if length_of(part) <= room else None
         except Exception:
             return None  # not data: its text stands for it
-        if encoded is None or len(encoded) > room:
+        if encoded is None or (size := weight(encoded)) > room:
             cut.append(name)
             return None
-        room -= len(encoded) + 1
+        room -= size + 1
         return encoded
 
     return b'%b,"text":%b,"displays":[%b],"value":%b,"cut":%b}' % (
