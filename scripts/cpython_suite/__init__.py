@@ -1,0 +1,1 @@
+"""Compares CPython's own tests inside and outside the sandbox."""
