@@ -343,3 +343,10 @@ def test_removing_scratch_space_follows_no_symlink_that_appears_meanwhile(tmp_pa
     assert sorted(os.listdir(tmp_path)) == ["aside", "outside"]
     assert (tmp_path / "outside/file").read_text() == "canary"
     assert stat.S_IMODE((tmp_path / "outside").stat().st_mode) == 0o750
+
+
+def test_measuring_scratch_space_leaves_its_times_alone(tmp_path):
+    write_files(tmp_path, {"folder/file": "x" * 100_000})
+    os.utime(tmp_path / "folder", (1, 2))
+    assert scratch.size_of(str(tmp_path)) > 100_000
+    assert (tmp_path / "folder").stat().st_atime == 1

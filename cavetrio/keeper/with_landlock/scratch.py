@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ...wire.blueprint import Blueprint
 
 _BLOCK = 512
+_UNNOTICED = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
 
 
 def make_base(blueprint: Blueprint) -> str:
@@ -37,13 +38,14 @@ def size_of(folder: str) -> int:
     total, pending = 0, [folder]
     while pending:
         try:
-            with os.scandir(pending.pop()) as entries:
+            path = pending.pop()
+            with Descriptor(os.open(path, _UNNOTICED)) as opened, os.scandir(opened) as entries:
                 for entry in entries:
                     status = entry.stat(follow_symlinks=False)
                     total += max(status.st_blocks * _BLOCK, layout.BYTES_FOR_EACH_FILE) // (
                         status.st_nlink if stat.S_ISREG(status.st_mode) and status.st_nlink else 1
                     )
-                    pending += [entry.path] if stat.S_ISDIR(status.st_mode) else []
+                    pending += [f"{path}/{entry.name}"] if stat.S_ISDIR(status.st_mode) else []
         except OSError:
             continue  # it is changing, or locked; the meter also counts what the processes write
     return total
