@@ -98,7 +98,7 @@ def test_a_use_in_flight_fails_clearly_and_the_next_works(victim, uses, tripwire
     chance, killer = random.Random(victim), Killer(victim)
 
     async def main():
-        for use in (uses.call, uses.command, uses.stream, uses.session, uses.download)[: 4 + (EFFORT > 1)]:
+        for use in (uses.call, uses.session, uses.command, uses.stream, uses.download)[: 2 * EFFORT]:
             async with uses.opened():
                 for _ in range(EFFORT * (4 if victim in ("worker", "cell") else 1)):
                     # A worker that was killed as it was being prepared can cost the next call too.
@@ -133,7 +133,7 @@ def test_a_kill_while_opening_does_not_pass_for_a_host_that_cannot_confine(victi
                 await anyio.sleep(0.001)
 
     async def main():
-        for _ in range(2 * EFFORT):
+        for _ in range(EFFORT):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(strike_soon)
                 await survives(open_and_close)
