@@ -45,7 +45,7 @@ def make_blueprint(
 ) -> Blueprint:
     rules, staged = plan.rules, plan.staged
     files = {
-        **baseline.made_up_files(has_udp=level == "namespaces"),
+        **baseline.made_up_files(has_namespaces=level == "namespaces"),
         **extra_files,
         **(staged.files if staged else {}),
     }

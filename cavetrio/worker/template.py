@@ -132,4 +132,4 @@ def _tell(report: socket, data: bytes, descriptors: list[int]) -> None:
     try:
         packets.send_bytes(report, data, descriptors)
     except OSError:
-        return  # the supervisor has given this worker up
+        report.close()  # the supervisor, if it still waits, then gives this worker up
