@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from cavetrio.policy import load_policy, widenings
 from cavetrio.cli.policy_checks import find_problems
+from cavetrio.policy import load_policy, widenings
 from cavetrio.policy.keys import DOCUMENT_KEYS, KEYS
 from cavetrio.policy.schema import json_schema
 
