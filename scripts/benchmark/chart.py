@@ -8,7 +8,7 @@ from html import escape
 
 from .model import Outcome, show
 
-_WIDTH, _LEFT, _RIGHT, _ROW = 640, 150, 570, 16
+_WIDTH, _LEFT, _RIGHT, _ROW = 640, 150, 555, 16
 _STYLE = """
 text { font: 12px sans-serif; fill: #1f2328; }
 .paper { fill: #fff; } .grid { stroke: #d8dee4; } .faint { fill: #59636e; }
@@ -49,7 +49,7 @@ def draw(outcomes: Sequence[Outcome]) -> str:
             median, tail = place(figures.median), place(figures.p99)
             marks.append(f'<path class="tail" d="M{median} {y - 4}H{tail}"/>')
             marks.append(f'<circle class="{side}" cx="{median}" cy="{y - 4}" r="4"/>')
-            marks.append(_text(max(tail, median + 4) + 5, y, show(figures.median), side))
+            marks.append(_text(_WIDTH - 12, y, show(figures.median), side, "end"))
     grid = []
     for power in range(low, math.floor(high) + 1):
         x = place(10**power)

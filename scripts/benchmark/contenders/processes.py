@@ -23,6 +23,7 @@ from .task import FIRST_STEP, SMALL_CALL
 Once = Callable[[], Awaitable[Measured]]
 
 _QUIET = 0.02  # for what has just started to fall asleep
+_IDLE = 2  # seconds; long enough to catch what wakes only now and then
 
 
 def _descendants(pid: int) -> Iterator[int]:
@@ -130,9 +131,9 @@ async def idling(*, with_session: bool) -> AsyncIterator[Once]:
 
     async def once() -> Measured:
         before, own_before = spent(), time.process_time()
-        await trio.sleep(1)
+        await trio.sleep(_IDLE)
         own = time.process_time() - own_before
-        return Measured([own + spent() - before], list(_descendants(os.getpid())) == pids)
+        return Measured([(own + spent() - before) / _IDLE], list(_descendants(os.getpid())) == pids)
 
     async with _resting() as box, AsyncExitStack() as stack:
         if with_session:
