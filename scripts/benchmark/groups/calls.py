@@ -25,15 +25,15 @@ def calls(_: Path) -> Iterator[Work]:
 
     small = partial(Work, expected=SMALL_VALUE, contenders=field(SMALL_CALL, MONTY))
     targets = [_beats_all(20, *_ON_CPYTHON), steady(3), faster(8, NONO, BUBBLEWRAP)]
-    yield small("Small tool call, one every 20 ms", targets=targets, seconds=4, is_charted=True)
+    yield small("Small tool call, one every 20 ms", targets=targets, seconds=3, is_charted=True)
     yield small(
         "Small tool call, back to back", targets=[_beats_all(12, *_ON_CPYTHON)], seconds=1.2, period=0
     )
     targets = [_beats_all(8, *_ON_CPYTHON, measure="cost")]
-    yield small("Small tool calls, 8 callers", targets=targets, period=0, callers=8)
+    yield small("Small tool calls, 8 callers", targets=targets, seconds=1.6, period=0, callers=8)
     task = Task("call", "frames", "totals", {"keys": ["a", "b", "a"], "values": [1, 2, 3]})
     targets = [_beats_all(50, *_ON_CPYTHON), faster(25, NONO, BUBBLEWRAP)]
-    yield Work("pandas call, one every 20 ms", {"a": 4, "b": 2}, field(task), targets, is_charted=True)
+    yield Work("pandas call, one every 20 ms", {"a": 4, "b": 2}, field(task), targets, 1.2, is_charted=True)
 
 
 def sessions(_: Path) -> Iterator[Work]:
@@ -50,7 +50,7 @@ def interfaces(_: Path) -> Iterator[Work]:
         Contender("blocking", partial(blocking, SMALL_CALL)),
     ]
     targets = [adds_under(0.0003, "trio", who=name) for name in ("asyncio", "blocking")]
-    yield Work("Small tool call, by interface", SMALL_VALUE, contenders, targets, seconds=3)
+    yield Work("Small tool call, by interface", SMALL_VALUE, contenders, targets, seconds=2.4)
 
 
 def levels(_: Path) -> Iterator[Work]:
@@ -58,7 +58,7 @@ def levels(_: Path) -> Iterator[Work]:
     contenders = [cavetrio(replace(SMALL_CALL, policy={"isolation": name}), name) for name in names]
     work = partial(Work, expected=SMALL_VALUE, contenders=contenders)
     targets = [within(1.5, "namespaces", who="landlock")]
-    yield work("Small tool call, by level, one every 20 ms", targets=targets, seconds=3)
+    yield work("Small tool call, by level, one every 20 ms", targets=targets, seconds=2.4)
     yield work("Small tool call, by level, back to back", targets=targets, seconds=1.2, period=0)
 
 
