@@ -17,7 +17,7 @@ def blocks(language):
 
 def test_the_errors_page_has_every_code_and_no_other():
     source = "".join(path.read_text() for path in TOP.glob("cavetrio/**/*.py"))
-    raised = set(re.findall(r'"(cave_(?:tool_)?sandbox_[a-z_]+)"', source))
+    raised = set(re.findall(r'"(cave_(?:tool_)?sandbox_[a-z_]*[a-z])"', source))
     listed = re.findall(r"^\| `([a-z_]+)`", (TOP / "docs/errors.md").read_text(), re.MULTILINE)
     assert raised == {code if code.startswith("cave_") else f"cave_sandbox_{code}" for code in listed}
 

@@ -115,7 +115,7 @@ class Meter:
         self.peak_memory = 0
         self._cpu_before = 0.0
         self._was_full = False
-        self._resident_when_measured = 0
+        self._resident_when_measured = self._resident_at_last_look = 0
         self._ticks: dict[tuple[int, bytes], int] = {}
         self._ticks_of_the_gone = 0
         self._written = 0
@@ -180,7 +180,10 @@ class Meter:
             mappings = {inode: size for process in live for inode, size in process.shared_mappings().items()}
             if unseen := max(min(gained, sum(mappings.values())), 0):
                 return self._add_up_shares(live, unseen)
-        has_grown = resident > self._resident_when_measured * _WORTH_MEASURING
+        # While it climbs, in steps; and once more when it has come to rest.
+        margin = 1 if resident == self._resident_at_last_look else _WORTH_MEASURING
+        has_grown = resident > self._resident_when_measured * margin
+        self._resident_at_last_look = resident
         if len(live) == 1:
             self.peak_memory = max(self.peak_memory, resident)
         if resident <= self._limits["memory"] and not (has_grown and len(live) > 1):

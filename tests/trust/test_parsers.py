@@ -72,7 +72,7 @@ def test_policies(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chance, path = random.Random(1), tmp_path / "policy.yaml"
     assert check_policy(path, POLICY)
-    assert {check_policy(path, damaged(chance, POLICY)) for _ in range(60 * EFFORT)} == {True, False}
+    assert {check_policy(path, damaged(chance, POLICY)) for _ in range(200 * EFFORT)} == {True, False}
 
 
 def name_in(hello):

@@ -17,7 +17,7 @@ from ..cell import Cell
 from ..level import fork, report_failure
 from ..skeleton import write_skeleton
 from . import family
-from .scratch import make_base, remove_base
+from .scratch import choose_base, make_base, remove_base
 from .site import LandlockSite
 from .ward import LandlockWard
 
@@ -36,11 +36,12 @@ def run(
 ) -> None:
     # What the keeper does for a worker, it must do with no more rights than the worker has.
     capabilities.give_up()
-    base = make_base(blueprint)
+    base = choose_base(blueprint)
     warden = open_pidfd(os.getpid())
 
     def keep() -> None:
         with _Sweeper(base):
+            make_base(base)  # only now that each of the two processes would remove it
             serve(_Landlock(blueprint, view, base, warden))
 
     with _Sweeper(base):
@@ -63,7 +64,8 @@ class _Sweeper:
 
 class _Landlock:
     def __init__(self, blueprint: Blueprint, view: View, base: str, warden: int) -> None:
-        self.watched: dict[int, Callable[[], None]] = {warden: _leave}
+        alarm, self._alarm = os.pipe()
+        self.watched: dict[int, Callable[[], None]] = {warden: _leave, alarm: _leave}
         self._blueprint = blueprint
         self._base = base
         self._warden = warden
@@ -133,11 +135,12 @@ class _Landlock:
                 site.close()
                 del self._wards[site.family.mark]
         except Exception:
-            os._exit(1)  # the process above us sweeps up
+            os.write(self._alarm, b"!")  # the keeper leaves, and sweeps everything up
+            return
         with link, gate, contextlib.suppress(OSError):  # the supervisor may have hung up
             if failure:
                 report_failure(link, failure)  # only now, as it means that the cell's processes are gone
 
 
 def _leave() -> None:
-    raise EOFError("the process above the keeper has been killed")
+    raise EOFError("the process above the keeper has been killed, or a cell cannot be cleared")

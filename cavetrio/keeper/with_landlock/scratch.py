@@ -16,7 +16,7 @@ _BLOCK = 512
 _UNNOTICED = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
 
 
-def make_base(blueprint: Blueprint) -> str:
+def choose_base(blueprint: Blueprint) -> str:
     """A private folder for all of a keeper's files, where no grant lets one call reach another's.
 
     Another policy may grant the temporary folder, so ours has a secret name in one that cannot be listed.
@@ -24,14 +24,15 @@ def make_base(blueprint: Blueprint) -> str:
     reachable = tuple(path + "/" for path in (*dict(blueprint["binds"]), *blueprint["workspaces"]))
     for parent in map(os.path.realpath, blueprint["temporary_folders"]):
         if not (parent + "/").startswith(reachable) and os.access(parent, os.W_OK | os.X_OK):
-            cover = f"{parent}/{layout.SCRATCH_PREFIX}{os.urandom(4).hex()}"
-            os.mkdir(cover, 0o300)
-            base = f"{cover}/{os.urandom(6).hex()}"
-            os.mkdir(base, 0o700)
-            return base
+            return f"{parent}/{layout.SCRATCH_PREFIX}{os.urandom(4).hex()}/{os.urandom(6).hex()}"
     raise RuntimeError(
         "every temporary folder is granted or read-only: point $TMPDIR at one outside the grants"
     )
+
+
+def make_base(base: str) -> None:
+    os.mkdir(os.path.dirname(base), 0o300)
+    os.mkdir(base, 0o700)
 
 
 def size_of(folder: str) -> int:
@@ -52,8 +53,16 @@ def size_of(folder: str) -> int:
 
 
 def remove_base(base: str) -> None:
-    remove_tree(base)  # first, while its name is still a secret
-    remove_tree(os.path.dirname(base))
+    """Cells' threads may still be at work in it, so it is first moved out from under them."""
+    cover = os.path.dirname(base)
+    if os.path.lexists(base):
+        moved = f"{cover}/{os.urandom(6).hex()}"
+        os.rename(base, moved)
+        try:
+            remove_tree(moved)  # before the cover, while its name is still a secret
+        except OSError:  # a thread's last system call was already under way
+            remove_tree(moved)
+    remove_tree(cover)
 
 
 def remove_tree(top: str) -> None:
