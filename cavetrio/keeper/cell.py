@@ -48,6 +48,7 @@ class Cell:
         self._workspace = view["workspace"][0] if view["workspace"] else site.workspace
         self._meter = Meter(blueprint["limits"], site.host_folders, int(blueprint["role"] != "tools"))
         self._is_session = blueprint["role"] == "sessions"
+        self._runs_commands = blueprint["role"] == "commands"
         self._has_killed = False
         self._has_begun = False
         self._is_step_unmeasured = False
@@ -61,7 +62,8 @@ class Cell:
         incoming.register(self._link, select.POLLIN)
         pause, deadline = _FIRST_IDLE_LOOK, None
         while True:
-            if not incoming.poll(pause * 1000):
+            # A command's worker runs nothing of the user's while it waits.
+            if not incoming.poll(None if deadline is None and self._runs_commands else pause * 1000):
                 pause = self._look(pause, deadline)
                 continue
             try:

@@ -32,3 +32,11 @@ def locate_exactly(root: int, path: str, *, link: bool = False) -> int:
 def locate_within(root: int, path: str | bytes) -> int:
     """An `O_PATH` descriptor for `path`, resolved as if `root` were the root."""
     return _locate(root, path, 0, _NO_MAGIC_LINKS)
+
+
+def have_changed(folder_times: list[tuple[str, int]]) -> bool:
+    """Whether any of these folders has gone, or no longer has this modification time."""
+    try:
+        return any(os.stat(folder).st_mtime_ns != then for folder, then in folder_times)
+    except OSError:
+        return True

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from ..linux.paths import have_changed
 from ..linux.processes import kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from ..wire.blueprint import View
 
 _MOST_UNANSWERED = 32  # messages; the link has room for a few hundred
+
+_STATUS_SIZE = 16384
 
 
 class CellGone(Exception):
@@ -40,6 +43,7 @@ class Worker:
         self.exit: tuple[int, float, int] | None = None  # wait status, CPU seconds, peak memory
         self._handle: int | None = None
         self._pid = 0
+        self._status: int | None = None  # opened ahead of the call, as that is half the cost of reading it
 
     def read_report(self) -> None:
         """Take the template's next message, if there is one: first a pidfd, then the exit report."""
@@ -59,22 +63,36 @@ class Worker:
 
     def follow(self, process: int) -> None:
         """Take this pidfd to be the worker's."""
-        if self._handle is not None:
-            os.close(self._handle)
-        self._handle, self._pid = process, 0
+        self._forget_process()
+        self._handle = process
         self._pid = proc_field(read_proc(f"/proc/self/fdinfo/{process}"), b"Pid")
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has died already
+            self._status = os.open(f"/proc/{self._pid}/status", os.O_RDONLY)
+
+    def _forget_process(self) -> None:
+        packets.close_all([each for each in (self._handle, self._status) if each is not None])
+        self._handle = self._status = None
+        self._pid = 0
 
     @property
     def is_known(self) -> bool:
         return self._handle is not None
 
-    def measure(self) -> tuple[float, int] | None:
-        """Its CPU seconds and peak memory. None if that can no longer be told."""
-        if self._pid <= 0:
+    def cpu_seconds(self) -> float | None:
+        """None if that can no longer be told."""
+        if self._status is None:
             return None
         try:
-            cpu_seconds = time.clock_gettime(~self._pid << 3 | 2)  # the kernel's id of a process's CPU clock
-            return cpu_seconds, proc_field(read_proc(f"/proc/{self._pid}/status"), b"VmHWM") * 1024
+            return time.clock_gettime(~self._pid << 3 | 2)  # the kernel's id of a process's CPU clock
+        except OSError:
+            return None
+
+    def measure(self) -> tuple[float, int] | None:
+        """Its CPU seconds and peak memory."""
+        if (cpu_seconds := self.cpu_seconds()) is None or self._status is None:
+            return None
+        try:
+            return cpu_seconds, proc_field(os.pread(self._status, _STATUS_SIZE, 0), b"VmHWM") * 1024
         except OSError:
             return None
 
@@ -93,7 +111,8 @@ class Worker:
     def close(self) -> None:
         self.channel.close()
         self.report.close()
-        packets.close_all([self.stdout, self.stderr, *([] if self._handle is None else [self._handle])])
+        packets.close_all([self.stdout, self.stderr])
+        self._forget_process()
 
 
 class _Gate:
@@ -302,10 +321,7 @@ class Cell:
     @property
     def has_outdated_rules(self) -> bool:
         """At the landlock level, the rules name each entry of a folder that also holds a hidden file."""
-        try:
-            return any(os.stat(folder).st_mtime_ns != then for folder, then in self._folder_times)
-        except OSError:
-            return True
+        return have_changed(self._folder_times)
 
     async def _until_ready(self) -> None:
         message, handles = await self._until("ready")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -38,7 +38,9 @@ class Workspace:
         if is_empty(folder):
             self._known.clear()
             return {}
-        walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message)
+        # A session must not hold all its files in the host's memory. One call has them there anyway.
+        summarise = _summarise if job.session else lambda content: (len(content), content)
+        walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message, summarise)
         await trio.to_thread.run_sync(walk.run, folder, job.request["files"])
         transcript.truncated += transcript.redact(walk.left_out)
         files: dict[str, bytes] = transcript.redact(walk.files)
@@ -64,7 +66,9 @@ class _Walk:
         stamps: dict[str, tuple[int, ...]],
         globs: Sequence[str] | None,
         room: int,
+        summarise: Callable[[bytes], _Summary],
     ) -> None:
+        self._summarise = summarise
         self._known = known
         self._stamps = stamps
         self._present: set[str] = set()
@@ -74,7 +78,7 @@ class _Walk:
         self.left_out: list[str] = []
 
     def run(self, root: int, given: Mapping[str, bytes]) -> None:
-        self._known.update((name, _summarise(content)) for name, content in given.items())
+        self._known.update((name, self._summarise(content)) for name, content in given.items())
         self._visit(root, ())
         for name in self._known.keys() - self._present:
             del self._known[name]
@@ -115,7 +119,7 @@ class _Walk:
             return self._leave_out(name)
         with _reopened(entry, 0, stat.S_IRUSR) as descriptor, open(descriptor, "rb", closefd=False) as file:
             content = file.read(size)
-        if self._known.get(name) == (summary := _summarise(content)):
+        if self._known.get(name) == (summary := self._summarise(content)):
             return None
         self._known[name] = summary
         if not fits:

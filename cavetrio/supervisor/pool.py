@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..wire.blueprint import View
 
 _SPARES = 2  # enough for one to be cleaned and one to start while a third serves
+_COURTESY = 0.0005  # seconds in which the caller has a core, and the interpreter's lock, for its result
 
 
 class PoolClosed(Exception):
@@ -95,6 +96,8 @@ class Pool:
     async def _prepare(self, used: Cell | None) -> None:
         cell, is_ready, calls_by_then = used or Cell(self._keeper), False, self._calls
         try:
+            if used and self._idle and not self.users:
+                await trio.sleep(_COURTESY)
             await (cell.clean() if used else cell.open(self._view, self._borrowed))
             await cell.start_worker({"imports_late": self.imports_late, "likely_tool": self.likely_tool})
             is_ready = not self._is_closed

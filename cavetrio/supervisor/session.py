@@ -157,14 +157,14 @@ class SessionState:
     async def _run_step(self, job: Job, exchange: Exchange) -> Usage:
         """However this exits, the step has either finished within its limits or been rolled back."""
         cell, began = self._cell, time.monotonic()
-        cpu_before, _ = spent = cell.worker.measure() or (0.0, 0)
+        cpu_before = cell.worker.cpu_seconds() or 0.0
         async with trio.open_nursery() as nursery:
             job.stoppable(nursery.cancel_scope).deadline = trio.current_time() + job.timeout
             try:
                 await exchange.run(nursery)
             finally:
                 wall_seconds = time.monotonic() - began
-                cpu_after, peak = cell.worker.measure() or spent
+                cpu_after, peak = cell.worker.measure() or (cpu_before, 0)
                 job.usage = Usage(wall_seconds, max(cpu_after - cpu_before, 0.0), peak)
                 await self._end_step(job, exchange, job.usage)
                 if nursery.child_tasks:

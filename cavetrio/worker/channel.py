@@ -6,7 +6,7 @@ import _thread
 import marshal
 import os
 import select
-from _socket import socket
+from _socket import socket, socketpair
 
 from ..wire import packets
 from ..wire.frames import CHANNEL, HEADER, frame
@@ -38,6 +38,18 @@ class Channel:
 
     def has_message(self) -> bool:
         return bool(select.select([CHANNEL], [], [], 0)[0])
+
+    def rehearse(self) -> dict[str, Any]:
+        """Send and receive an empty request on a socket of our own, to touch the pages that it takes."""
+        real, (self._socket, peer) = self._socket, socketpair()
+        try:
+            self.send(b"")
+            peer.send(frame(marshal.dumps({"env": {}, "files": {}})))
+            return self.receive()[0]
+        finally:
+            self._socket.close()
+            peer.close()
+            self._socket = real
 
     def receive(self) -> tuple[dict[str, Any], list[int]]:
         """The supervisor's next message. It sends one at a time."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE, SIGXFSZ
 _ENVIRONMENT = dict(os.environb)
 _LONGEST_FIRST_LINE = 256
+_NEVER_OPEN = 63
 _SIGNALS = _signal.valid_signals()
 
 
@@ -31,8 +32,20 @@ def serve(options: dict[str, Any]) -> NoReturn:
     prctl.set_name("cavetrio")
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
     environment = _ENVIRONMENT | _encoded(options["environment"])
+    if not channel.has_message():
+        _rehearse(channel, environment)
     request, descriptors = channel.receive()
     channel.finish(apply_inputs(request, options["workspace"]) or _run(request, descriptors, environment))
+
+
+def _rehearse(channel: Channel, environment: Environment) -> None:
+    """A new process pays a fault for each page that it first touches. Better now than during the call."""
+    channel.rehearse()
+    _find(b"/", b"")
+    try:
+        _start(b"/", environment | _encoded({}), {"argv": [b"/"]}, [_NEVER_OPEN])  # it fails before its exec
+    except OSError:
+        _wait_for(0)
 
 
 def _run(request: dict[str, Any], descriptors: list[int], environment: Environment) -> bytes:

@@ -7,6 +7,7 @@ import gc
 import io
 import sys
 from _io import _IOBase
+from typing import Any
 
 from ..linux.libc import flush_c_streams
 from ..wire.objects import loaded_class
@@ -41,17 +42,20 @@ def flush_output() -> None:
 def finish_writing() -> None:
     """Run the user's `atexit` hooks, and write out the files that they left open."""
     atexit._run_exitfuncs()
-    # The template's objects are frozen, so this sees only what the worker has made.
-    objects = gc.get_objects()
-    writers = (_IOBase, loaded_class("zipfile", "ZipFile"), loaded_class("shelve", "Shelf"))
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, writers)}
-    files = [each for each in objects if type(each) in kinds] if kinds else []
-    for file in sorted(files, key=_depth):
+    for file in open_files():
         try:
             file.flush() if isinstance(file, (*_BUILT_IN, io.TextIOWrapper)) else file.close()
         except Exception:
             continue  # closed already; at exit Python would not raise either
     flush_output()
+
+
+def open_files() -> list[Any]:
+    """The template's objects are frozen, so this sees only what the worker has made."""
+    objects = gc.get_objects()
+    writers = (_IOBase, loaded_class("zipfile", "ZipFile"), loaded_class("shelve", "Shelf"))
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, writers)}
+    return sorted((each for each in objects if type(each) in kinds), key=_depth) if kinds else []
 
 
 def _depth(file: object) -> int:

@@ -38,6 +38,7 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
             signature.prepare()
         if not channel.has_message():
             _rehearse()
+            apply_inputs(channel.rehearse(), options["workspace"])
         request = _receive(channel, options)
     Channel.current = channel
     name = request["tool"]
@@ -176,5 +177,7 @@ def warm_up() -> None:
 def _rehearse() -> None:
     """A new process pays a fault for each page that it first touches. Better now than during a call."""
     arguments, keywords = _REHEARSAL.bind(codec.decode(b'{"text": "a b", "count": 2}'))
-    _encode_value(_rehearsal(*arguments, **keywords))
+    isinstance(value := _rehearsal(*arguments, **keywords), Coroutine)
+    _encode_value(value)
+    shutdown.open_files()
     shutdown.flush_output()

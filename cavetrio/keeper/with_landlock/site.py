@@ -7,6 +7,7 @@ import os
 import socket
 import time
 
+from ...linux.paths import have_changed
 from ...wire import layout
 from ..level import binds_of, fingerprint
 from .family import Family
@@ -50,7 +51,7 @@ class LandlockSite:
             if variable and blueprint["environment"][variable] == _DEFAULTS[variable]
         }
         self.territory = Territory(blueprint, view, self._folders, self.skeleton)
-        self.ruleset = self.territory.ruleset
+        self._folder_times: list[tuple[str, int]] = []
         self.host_folders = [
             self.folder,
             *(path for path, mode in binds_of(blueprint, view).items() if mode == "write"),
@@ -75,6 +76,10 @@ class LandlockSite:
         with self.brokering:
             pass  # what the keeper had begun for them is now done too, and it begins nothing for the dead
 
+    def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
+        ruleset, self._folder_times = self.territory.ruleset()
+        return ruleset, self._folder_times
+
     def lend(self) -> int:
         return os.open(self.folder, os.O_PATH)
 
@@ -93,7 +98,7 @@ class LandlockSite:
         if self._is_borrowed:
             return False
         if fingerprint(self._folders) == self._when_new and not any(map(os.listdir, self._folders)):
-            return self.territory.helps_to_read  # its rules name each file beside a hidden one
+            return have_changed(self._folder_times)  # the rules name each file beside a hidden one
         remove_tree(self.folder)
         self._make_folders()
         return True
