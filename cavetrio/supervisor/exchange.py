@@ -209,7 +209,8 @@ class Exchange:
         assert self._nursery
         message = await self._job.host_functions.answer(name, arguments, keywords, self._limits.message)
         self._is_asking_host = False
-        if not self.is_over:
+        # A step may have been rolled back meanwhile, and the restored worker has asked nothing.
+        if not self.is_over and self._frames is self._cell.worker.frames:
             self._send(message, self._nursery)
 
     def _read_report(self) -> None:
