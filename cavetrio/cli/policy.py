@@ -14,8 +14,9 @@ import attrs
 import click
 
 from ..errors import SandboxError
-from ..policy import load_policy, widenings
+from ..policy import load_policy
 from ..policy.access import Verdict, explain_connect, explain_exec, explain_path
+from ..policy.ceiling import widenings
 from ..policy.hosts import parse_authority
 from ..policy.model import Origin
 from ..policy.plan import Plan, compile_plan

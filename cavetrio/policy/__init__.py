@@ -1,17 +1,6 @@
 """Reads policies and compiles them to plans, without side effects. Runs in the host."""
 
-from .ceiling import Widening, check_ceiling, widenings
 from .loader import PRESETS, Policy, PolicySource, load_policy
 from .problems import BadPolicy, Problem
 
-__all__ = [
-    "PRESETS",
-    "BadPolicy",
-    "Policy",
-    "PolicySource",
-    "Problem",
-    "Widening",
-    "check_ceiling",
-    "load_policy",
-    "widenings",
-]
+__all__ = ["PRESETS", "BadPolicy", "Policy", "PolicySource", "Problem", "load_policy"]

@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cavetrio.errors import PolicyError
-from cavetrio.policy import PRESETS, check_ceiling, load_policy, widenings
+from cavetrio.policy import PRESETS, load_policy
+from cavetrio.policy.ceiling import check_ceiling, widenings
 from cavetrio.policy.guards import compile_guards
 
 

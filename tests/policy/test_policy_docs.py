@@ -7,7 +7,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from cavetrio.cli.policy_checks import find_problems
-from cavetrio.policy import load_policy, widenings
+from cavetrio.policy import load_policy
+from cavetrio.policy.ceiling import widenings
 from cavetrio.policy.keys import DOCUMENT_KEYS, KEYS
 from cavetrio.policy.schema import json_schema
 
