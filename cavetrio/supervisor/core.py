@@ -86,7 +86,7 @@ class Supervisor:
             self._audit = AuditLog(self.options.audit)
         keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled
         try:
-            self.setup = setup = await trio.to_thread.run_sync(prepare, self.options, abandon_on_cancel=True)
+            self.setup = setup = await trio.to_thread.run_sync(prepare, self.options)
             has_entry = self.options.entry is not None
             lane = (
                 self.lane("tools", setup.policy.base)
