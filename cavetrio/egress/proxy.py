@@ -47,7 +47,7 @@ _LONGEST_DENIAL = 1024
 
 
 class Egress:
-    """What the calls of one plan share. Making one can block, so under trio use `await Egress.open(...)`."""
+    """What the calls of one plan share. Making one can block, so it is done in a thread."""
 
     def __init__(
         self,
@@ -63,16 +63,6 @@ class Egress:
             for entry in self.destinations
         )
         self.trust = Trust(host_environment, intercepts=intercepts)
-
-    @classmethod
-    async def open(
-        cls,
-        destinations: Iterable[Destination],
-        credentials: Iterable[Credential],
-        host_environment: Mapping[str, str],
-    ) -> Egress:
-        arguments = destinations, credentials, dict(host_environment)
-        return await trio.to_thread.run_sync(cls, *arguments, abandon_on_cancel=True)
 
     @property
     def trust_bundle(self) -> bytes | None:

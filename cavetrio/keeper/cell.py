@@ -104,7 +104,7 @@ class Cell:
 
     def _begin_step(self) -> None:
         self._is_step_unmeasured = False
-        self._meter.begin_step(self._site.processes(), self._site.disk_usage(exactly=False)[1])
+        self._meter.begin_step(self._site.processes())
 
     def _look(self, last_pause: float, deadline: float | None) -> float:
         """Hold the tree to its limits. Returns how long to wait before looking again."""
@@ -139,6 +139,8 @@ class Cell:
         if copy:
             self._meter.reset()
             self._begin_step()
+            if self._site.disk_usage(exactly=True)[1]:
+                self._meter.excuse_full_disk()
         return copy
 
     def _reap(self) -> None:

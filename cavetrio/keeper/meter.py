@@ -128,12 +128,16 @@ class Meter:
         self._used_before = self._host_disk_used()
         self._shared_before = _machines_shared_memory()
 
-    def begin_step(self, pids: list[int], scratch_is_full: bool) -> None:
-        """Each step has its CPU time afresh, and a full disk must not end the step that clears it."""
+    def begin_step(self, pids: list[int]) -> None:
+        """Each step has its CPU time afresh."""
         self._cpu_before = self._measure_cpu(_look_at(pids))
-        self._was_full = scratch_is_full
+
+    def excuse_full_disk(self) -> None:
+        """After a rollback, until there is room again: it must not end the step that is to clear it."""
+        self._was_full = True
 
     def check(self, pids: list[int], scratch_used: int, scratch_is_full: bool) -> str | None:
+        self._was_full &= scratch_is_full
         tree = _look_at(pids)
         live = [process for process in tree if process.is_live]
         limits = self._limits

@@ -158,7 +158,7 @@ class World:
 
     async def call(self, *destinations, credentials=(), **environment):
         environment = {"SSL_CERT_FILE": str(self.roots)} | environment
-        egress = await Egress.open(destinations, credentials, environment)
+        egress = Egress(destinations, credentials, environment)
         return await Call(self, egress, {each.name: SECRET for each in credentials}).start()
 
 
