@@ -239,6 +239,7 @@ class SessionState:
                 exchange = await self._await_save(transcript)
             if _has_failed(exchange) or not self._is_saved:
                 raise await self._lose("it died or hung before its last step's state was saved")
+        self.check_alive()  # it may have been closed meanwhile
         return not job.stopped
 
     async def _await_save(self, transcript: Transcript) -> Exchange:
