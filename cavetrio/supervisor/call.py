@@ -45,7 +45,7 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
                 job.usage = usage = Usage(wall_seconds, *spent)
                 if nursery.child_tasks:
                     nursery.cancel_scope.cancel()
-        made = {} if exchange.left_nothing else await job.known_files.collect(job, cell.scratch, transcript)
+        made = await collect_files(job, cell, exchange, transcript)
     finally:
         pool.release(cell)
     await exchange.mask_if_large()
@@ -78,9 +78,26 @@ async def _stop_and_wait(cell: Cell, exchange: Exchange) -> tuple[float, int]:
     with trio.CancelScope(shield=True):
         said = await cell.end(measure=exchange.is_over)
         await cell.wait_for_exit_report()
+    exchange.has_lost_cell |= not said
     for message in said:
         exchange.hear(message)
     exchange.drain(and_cell=False)
     exchange.status, worker_cpu, worker_peak = cell.worker.exit or (None, 0.0, 0)
     _, seen_cpu, orphans_cpu, seen_peak = said[-1] if said and said[-1][0] == "ended" else (None, 0.0, 0.0, 0)
     return max(seen_cpu, worker_cpu + orphans_cpu), max(seen_peak, worker_peak)
+
+
+async def collect_files(job: Job, cell: Cell, exchange: Exchange, transcript: Transcript) -> dict[str, bytes]:
+    """What is read of a workspace that is being removed must not pass for all of it."""
+    if job.workspace:
+        return {}
+    try:
+        made = {} if exchange.left_nothing else await job.known_files.collect(job, cell.scratch, transcript)
+    except OSError:
+        if not cell.has_lost_scratch:
+            raise
+    else:
+        if not cell.has_lost_scratch:
+            return made
+    exchange.has_lost_cell = True
+    return {}

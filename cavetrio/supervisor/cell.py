@@ -179,6 +179,11 @@ class Cell:
         """The temporary workspace. It can still be read after the cell has moved on to a new one."""
         return self._renewed[1]
 
+    @property
+    def has_lost_scratch(self) -> bool:
+        """A keeper that leaves takes the folders on the host's disk with it. It renames each one first."""
+        return self._is_thread and os.readlink(f"/proc/self/fd/{self.scratch}") != self._setting["workspace"]
+
     def watch(self, descriptor: int) -> None:
         self.events.register(descriptor, select.EPOLLIN)
         self._watched.add(descriptor)

@@ -117,6 +117,8 @@ def _judge(job: Job, exchange: Exchange | None, parts: dict[str, Any]) -> Sandbo
         return LimitExceeded(code, f"{job.name} {deed.format(amount)}", hint)
     if exchange and exchange.fault:
         return exchange.fault
+    if exchange and exchange.has_lost_cell:
+        return _died(job, None)
     if exchange and exchange.reply:
         return _read_reply(job, exchange.masked_reply(), parts)
     if job.stopped or exchange is None:

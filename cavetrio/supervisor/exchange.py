@@ -57,6 +57,7 @@ class Exchange:
         self.limit: str | None = None  # as the cell names it
         self.fault: SandboxError | None = None
         self.has_died = False
+        self.has_lost_cell = False  # its reply may then rest on system calls that nobody answered
         self.status: int | None = None  # how the worker ended, as `wait` gives it
         self.left_nothing = False
 
@@ -243,7 +244,7 @@ class Exchange:
         except BlockingIOError:
             return
         except CellGone:
-            self.has_died = True
+            self.has_died = self.has_lost_cell = True
 
     def hear(self, message: tuple[Any, ...]) -> None:
         """A message from the cell or the keeper."""

@@ -33,8 +33,6 @@ class Workspace:
         self._stamps: dict[str, tuple[int, ...]] = {}
 
     async def collect(self, job: Job, folder: int, transcript: Transcript) -> dict[str, bytes]:
-        if job.workspace:
-            return {}
         if is_empty(folder):
             self._known.clear()
             return {}

@@ -23,7 +23,7 @@ from ..errors import CallRefused, SandboxError
 from ..wire import packets
 from ..wire.frames import frame
 from . import endings, files, step_endings
-from .call import run_call
+from .call import collect_files, run_call
 from .cell import Cell, CellGone
 from .exchange import Exchange
 from .gate import Gate
@@ -122,11 +122,14 @@ class SessionState:
             self._unreported = None
         if not await self._settle(job, transcript):
             return endings.conclude(job, None, transcript, Usage(), {})
+        job.known_files = self._files
         exchange = Exchange(job, self._cell, transcript, self._gate)
         exchange.has_started = not job.request["files"]  # nothing else can be refused
         usage = await self._run_step(job, exchange)
         with trio.CancelScope(shield=True):
-            made = await self._files.collect(job, self._cell.scratch, transcript)
+            made = await collect_files(job, self._cell, exchange, transcript)
+            if exchange.has_lost_cell:
+                await self._lose("its sandbox died")
             await exchange.mask_if_large()
         if job.listener:
             self._confirm(job)  # a stream keeps its result for whoever asks

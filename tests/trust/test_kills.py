@@ -13,6 +13,7 @@ import pytest
 
 import cavetrio
 from cavetrio.linux.processes import kill_by_pidfd, open_pidfd
+from cavetrio.supervisor.files import Workspace
 from tests.support import LEVEL, descendants, running, snippet
 from tests.trust.harness import EFFORT
 
@@ -141,6 +142,30 @@ def test_a_kill_while_opening_does_not_pass_for_a_host_that_cannot_confine(victi
 
     anyio.run(main, backend="trio")
     print(f"{victim}: killed {killer.kills} times")
+
+
+@pytest.mark.parametrize("use", ["call", "step"])
+@pytest.mark.parametrize("victim", ["keeper", "keeper's parent"])
+async def test_files_are_whole_or_the_call_fails_if_the_keeper_dies_as_they_are_read(
+    victim, use, snippet_entry, monkeypatch
+):
+    killer, collect = Killer(victim), Workspace.collect
+    code = "open('made', 'w').write('a')"
+
+    async def collect_after_a_kill(*arguments):
+        killer.strike()
+        await killer.wait_for_the_dead()
+        return await collect(*arguments)
+
+    async with cavetrio.open_sandbox(snippet_entry) as box, box.session() as python:
+
+        async def make_a_file():
+            result = await (snippet(box, code) if use == "call" else python.exec(code))
+            assert result.files == {"made": b"a"}
+
+        monkeypatch.setattr(Workspace, "collect", collect_after_a_kill)
+        # In memory, the files outlast their keeper.
+        assert await survives(make_a_file) == (LEVEL == "namespaces")
 
 
 async def test_both_of_the_keepers_processes_at_once(snippet_entry, marker, temporary):
