@@ -46,7 +46,7 @@ class Cell:
         self._site = site
         self._link = link
         self._workspace = view["workspace"][0] if view["workspace"] else site.workspace
-        self._meter = Meter(blueprint["limits"], site.host_folders, int(blueprint["role"] != "tools"))
+        self._meter = Meter(blueprint, site.host_folders)
         self._is_session = blueprint["role"] == "sessions"
         self._runs_commands = blueprint["role"] == "commands"
         self._has_killed = False
@@ -161,7 +161,7 @@ class Cell:
         self._spared = None
         self._kill(spare_copy=False)
         meter = self._meter
-        self._send(("ended", meter.cpu_seconds, meter.orphans_seconds, meter.peak_memory), [])
+        self._send(("ended", meter.cpu_seconds, meter.orphans_seconds, meter.memory.peak), [])
 
     def _renew(self) -> None:
         self._kill(spare_copy=False)

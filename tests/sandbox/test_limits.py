@@ -156,8 +156,9 @@ def test_p7_memory(box, code, as_command):
         "for each in kept: in_children(1, lambda: each.write(bytes({0})), hold=False)",
         "kept = [mmap.mmap(-1, {0}) for _ in range(30)]\n"
         "for each in kept: each.write(bytes({0})); each.madvise(mmap.MADV_DONTNEED)",
+        "kept = []\nfor _ in range(30): kept.append(touched({0}, mmap.MAP_SHARED)); kept[-1].resize(4096)",
     ],
-    ids=["filled by children that have gone", "dropped from the page table"],
+    ids=["filled by children that have gone", "dropped from the page table", "unmapped in part"],
 )
 def test_p7_memory_that_no_page_table_shows(box, code):
     perform(box, code.format(MIB) + "\ntime.sleep(linger)")
@@ -177,6 +178,59 @@ def test_p7_memory_that_no_page_table_shows(box, code):
 )
 def test_p7_memory_counts_real_use_once(box, code):
     assert perform(box, code).usage.peak_memory_bytes < 128 * MIB
+
+
+BUFFERS = """
+import socket
+def fill(end):
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 200_000)
+    end.setblocking(False)
+    return end.send(bytes(MIB))
+
+def over_tcp():
+    client = socket.create_connection(server.getsockname())
+    return client, server.accept()[0]
+
+def unaccepted():
+    client = socket.socket(socket.AF_UNIX)
+    client.connect("listening")
+    return client, None
+
+server, listener = socket.create_server(("127.0.0.1", 0)), socket.socket(socket.AF_UNIX)
+listener.bind("listening")
+listener.listen(1000)
+kept, held = [], 0
+while held < {size}:
+    kept.append({ends})
+    held += fill(kept[-1][0])
+    {then}
+time.sleep(linger)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ends", "then"),
+    [
+        ("socket.socketpair()", ""),
+        ("socket.socketpair()", "kept[-1][0].close()"),
+        ("over_tcp()", ""),
+        ("unaccepted()", "kept[-1][0].close()"),
+    ],
+    ids=["local", "the sender has gone", "tcp", "not yet accepted"],
+)
+def test_p7_memory_in_sockets(box, ends, then):
+    perform(box, BUFFERS.format(size=20 * MIB, ends=ends, then=then))
+    exceeds("memory", box, BUFFERS.format(size=300 * MIB, ends=ends, then=then))
+
+
+def test_p7_memory_in_pipes(snippet_entry):
+    # Small ones, which leave this user's allowance for pipes to other processes.
+    code = "from fcntl import *\n"
+    code += "in_children({}, lambda: [fcntl(os.pipe()[0], F_SETPIPE_SZ, 4096) for _ in range(450)])"
+    policy = {"subprocesses": True, "limits": {"memory": "32MiB"}}
+    with cavetrio.open_sandbox_sync(snippet_entry, policy=policy) as box:
+        perform(box, code.format(1))
+        exceeds("memory", box, code.format(9))
 
 
 def test_p7_memory_counts_page_tables(box):

@@ -8,7 +8,7 @@ import select
 import socket
 import stat
 
-from ...linux import namespaces, network, processes
+from ...linux import namespaces, processes, socket_table
 from ...linux.paths import locate_within
 from ...linux.processes import Descriptor
 from ...wire import layout
@@ -93,6 +93,6 @@ def _connect_to_own_file(call: Notification, client: socket.socket, path: str) -
         status = os.fstat(file)
         if status.st_dev != os.stat(folder + "/root" + layout.SCRATCH).st_dev:
             _join_network_of(call)
-            if not network.has_listener(status):
+            if not socket_table.has_listener(status):
                 raise Refused(path)
         connector.connect_to_file(client.fileno(), file)

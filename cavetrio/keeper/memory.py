@@ -1,0 +1,70 @@
+"""How much memory a call's processes really use, each page counted once."""
+
+from __future__ import annotations
+
+from ..linux.processes import proc_field, read_proc
+from .buffers import Buffers
+from .tree import KIB, PAGE, Process
+
+_WORTH_MEASURING = 1.1  # growth in resident memory, since its shares were last added up
+
+
+class MemoryGauge:
+    def __init__(self, limit: int, *, has_own_network: bool) -> None:
+        self.peak = 0
+        self._limit = limit
+        self._buffers = Buffers(has_own_network=has_own_network)
+        self._resident_when_measured = self._resident_at_last_look = 0
+        self.begin()
+
+    def begin(self) -> None:
+        self._shared_before = _machines_shared_memory()
+        self._gained = self._faults = self._filled = 0
+
+    def measure(self, live: list[Process], scratch_used: int) -> int:
+        """0 while it is far from mattering, since adding up shares walks every page table."""
+        buffered = self._buffers.measure(live)
+        resident = buffered + sum(process.resident + process.page_tables for process in live)
+        if unseen := self._unseen_shared(live, scratch_used, self._limit - resident):
+            return self._add_up_shares(live, buffered, unseen)
+        # While it climbs, in steps; and once more when it has come to rest.
+        margin = 1 if resident == self._resident_at_last_look else _WORTH_MEASURING
+        has_grown = resident > self._resident_when_measured * margin
+        self._resident_at_last_look = resident
+        if len(live) == 1:
+            self.peak = max(self.peak, resident)
+        if resident <= self._limit and not (has_grown and len(live) > 1):
+            return 0
+        self._resident_when_measured = resident
+        return self._add_up_shares(live, buffered, 0)
+
+    def _unseen_shared(self, live: list[Process], scratch_used: int, room: int) -> int:
+        """Shared pages that no page table shows, such as those filled by a child that has since ended.
+
+        They are at most what the machine has gained, and at most what the tree's shared mappings can hold.
+        """
+        gained = _machines_shared_memory() - self._shared_before - scratch_used
+        faults = sum(process.faults for process in live)
+        # An object that is mapped only in part hides its size, but each page of it took a fault to fill.
+        self._filled += max(min(gained - self._gained, (faults - self._faults) * PAGE), 0)
+        self._gained, self._faults, self._filled = gained, faults, max(min(self._filled, gained), 0)
+        if gained <= max(room, 0):
+            return 0
+        mappings = {inode: size for process in live for inode, size in process.shared_mappings().items()}
+        return max(min(gained, sum(mappings.values())), self._filled) if mappings else 0
+
+    def _add_up_shares(self, live: list[Process], buffered: int, least_shared: int) -> int:
+        # Asked before the shares are read: by then a child may have left its parent's memory, not joined it.
+        by_pid = {process.pid: process for process in live}
+        distinct = [
+            each for each in live if each.parent not in by_pid or not each.shares_memory(by_pid[each.parent])
+        ]
+        shares = [process.memory_share() for process in distinct]
+        private, shared = sum(own for own, _ in shares), sum(shared for _, shared in shares)
+        memory = buffered + private + max(shared, least_shared)
+        self.peak = max(self.peak, memory)
+        return memory
+
+
+def _machines_shared_memory() -> int:
+    return KIB * proc_field(read_proc("/proc/meminfo"), b"Shmem")

@@ -1,0 +1,81 @@
+"""What /proc says of a call's processes."""
+
+from __future__ import annotations
+
+import os
+
+from ..linux.processes import proc_field, read_proc, share_memory
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+KIB = 1024
+_VAST = 4 << 30  # bytes of address space, whose page tables could take 8 MiB
+_ANONYMOUS = b" /dev/zero (deleted)\n"
+
+
+class Process:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.folder = f"/proc/{pid}"
+        fields = _read_stat(self.folder)
+        self.parent = int(fields[1])
+        self.identity = (pid, fields[19])
+        self.own_ticks = int(fields[11]) + int(fields[12])
+        self.reaped_ticks = int(fields[13]) + int(fields[14])
+        self.faults = int(fields[7]) + int(fields[8])  # with those of the children that it has reaped
+        self.threads = int(fields[17])
+        self.is_live = fields[0] != b"Z" or self.threads > 1
+        if fields[0] == b"Z" and self.is_live:
+            # Once the first thread has left, the process's memory shows only under the others.
+            self.folder += "/task/" + os.listdir(self.folder + "/task")[-1]
+            fields = _read_stat(self.folder)
+        self.resident = int(fields[21]) * PAGE
+        # Reading a vast reservation fills page tables and nothing else.
+        is_vast = int(fields[20]) > _VAST
+        self.page_tables = KIB * proc_field(read_proc(self.folder + "/status"), b"VmPTE") if is_vast else 0
+
+    def shares_memory(self, parent: Process) -> bool:
+        """True between a `vfork` and its `exec`."""
+        try:
+            return share_memory(self.pid, parent.pid)
+        except OSError:
+            # Containers refuse the question. A fork of its own would lack its parent's file pages.
+            return self.resident == parent.resident
+
+    def memory_share(self) -> tuple[int, int]:
+        """Its part of the private and the shared memory that only swap could free."""
+        try:
+            shares = read_proc(self.folder + "/smaps_rollup")
+        except PermissionError:
+            return self.resident, 0
+        except OSError:
+            return 0, 0  # it has just ended
+        private = proc_field(shares, b"Pss_Anon") + proc_field(shares, b"SwapPss")
+        return KIB * private + self.page_tables, KIB * proc_field(shares, b"Pss_Shmem")
+
+    def shared_mappings(self) -> dict[bytes, int]:
+        """For each shared anonymous object, by inode, how far into it this process maps."""
+        sizes: dict[bytes, int] = {}
+        try:
+            with open(self.folder + "/maps", "rb") as maps:
+                for span, _, offset, _, inode, *_ in (
+                    line.split() for line in maps if line.endswith(_ANONYMOUS)
+                ):
+                    start, end = (int(each, 16) for each in span.split(b"-"))
+                    sizes[inode] = max(sizes.get(inode, 0), int(offset, 16) + end - start)
+        except OSError:
+            pass  # it has just ended
+        return sizes
+
+
+def look_at(pids: list[int]) -> list[Process]:
+    tree = []
+    for pid in pids:
+        try:
+            tree.append(Process(pid))
+        except (OSError, IndexError):
+            continue  # it has just ended
+    return tree
+
+
+def _read_stat(folder: str) -> list[bytes]:
+    return read_proc(folder + "/stat").rpartition(b")")[2].split()  # the name may hold anything
