@@ -9,11 +9,10 @@ from typing import Literal
 
 import attrs
 
+from ..linux.pathnames import is_beneath, nearest, trace
 from ..wire import layout
-from .guards import trace
 from .hosts import allow_hint, canonical_host, find_destinations, format_authority
 from .model import Origin, Rule
-from .paths import is_beneath, nearest
 from .plan import Grant, Plan
 from .programs import find_program
 

@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
+from ..linux.pathnames import ancestors, lineage
 from . import hosts
 from .baseline import SYSTEM_PATH
 from .globs import Node, split_glob
-from .guards import ancestors, compile_guards
+from .guards import compile_guards
 from .loader import Policy
 from .model import Credential, Destination, Limits, Origin, Rule, Rules
 from .problems import EXCEEDS_CEILING, Problems
@@ -83,7 +84,7 @@ class _Comparison:
 
     def _outside(self, rules: Iterable[Rule], grants: Iterable[Rule]) -> Iterator[Rule]:
         allowed = {self._real(grant.value) for grant in grants}
-        return (rule for rule in rules if allowed.isdisjoint(_with_ancestors(self._real(rule.value))))
+        return (rule for rule in rules if allowed.isdisjoint(lineage(self._real(rule.value))))
 
     def _named(self, rule: Rule) -> str:
         real = self._real(rule.value)
@@ -121,7 +122,7 @@ class _Comparison:
         for rule in wanted:
             path, globs = self._resolved(rule)
             # A wildcard may match a symlink, and so bear on a grant anywhere.
-            matters = globs or path in above_granted or not granted.isdisjoint(_with_ancestors(path))
+            matters = globs or path in above_granted or not granted.isdisjoint(lineage(path))
             if matters and not cover.covers(path, globs):
                 yield rule
 
@@ -204,10 +205,6 @@ class _Comparison:
 def _files_alone(rules: Rules) -> Rules:
     fields = ("read", "write", "workspaces", "read_only", "deny", "side_effects", "roots", "include")
     return Rules(**{field: getattr(rules, field) for field in fields})
-
-
-def _with_ancestors(path: str) -> list[str]:
-    return [path, *ancestors(path)]
 
 
 class _GlobCover:

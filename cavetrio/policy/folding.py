@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import attrs
 
+from ..linux.pathnames import is_beneath, lineage, nearest, read_link, resolve
 from ..wire import layout
 from .access import explain_path, is_shown
 from .model import Rule, Rules
-from .paths import Resolver, is_beneath, lineage, nearest
 from .plan import Plan, compile_plan
 
 _SIBLINGS = 3  # this many entries of a folder read better as the folder
@@ -43,7 +43,7 @@ def is_spellable(path: str) -> bool:
 
 def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace: str | None) -> Rules:
     """`rules`, with the grants that meet those of the needs which the ceiling met."""
-    resolver = Resolver()
+    links_of = functools.cache(read_link)
 
     def granting(read: Iterable[str], write: Iterable[str]) -> Rules:
         return attrs.evolve(rules, read=tuple(map(Rule, sorted(read))), write=tuple(map(Rule, sorted(write))))
@@ -57,8 +57,8 @@ def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace:
         return [need for need in wanted if not _is_met(need, plan, workspace)]
 
     def real(*verbs: str) -> set[str]:
-        paths = (resolver.resolve(need.path)[0] for need in wanted if need.verb in verbs)
-        return {next(filter(is_spellable, lineage(path)), path) for path in paths}
+        paths = (resolve(need.path, links_of)[0] for need in wanted if need.verb in verbs)
+        return {next(filter(is_spellable, lineage(path)[:-1]), path) for path in paths}
 
     def may_grant(access: Literal["read", "write"]) -> Callable[[str], bool]:
         return lambda folder: explain_path(ceiling, access, folder).allowed
@@ -78,7 +78,7 @@ def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace:
             continue
         links = (
             link
-            for link in resolver.resolve(need.path)[1]
+            for link in resolve(need.path, links_of)[1]
             if nearest(os.path.realpath(link), grants[need.access])
         )
         for named in (*links, os.path.normpath(need.path)):

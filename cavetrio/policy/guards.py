@@ -6,11 +6,13 @@ import enum
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 import attrs
 
+from ..linux import pathnames
+from ..linux.pathnames import ancestors, lineage, trace
 from . import guard_defaults as defaults
 from .globs import Node, check_glob, split_glob
 from .model import Origin, Rule, Rules
@@ -18,7 +20,6 @@ from .model import Origin, Rule, Rules
 __all__ = ["Guards", "check_glob", "compile_guards", "is_default_secret"]
 
 Verdict = tuple[Literal["deny", "read_only"], Rule]
-_MAX_LINKS = 40  # the kernel follows no more in one path
 
 
 class _Kind(enum.IntEnum):
@@ -63,41 +64,6 @@ class Scope(NamedTuple):
         return _Kind.DENY in self.held or _Kind.SECRET in self.held
 
 
-def ancestors(path: str) -> Iterator[str]:
-    """The folders above an absolute path, innermost first."""
-    while path != "/":
-        path = path.rpartition("/")[0] or "/"
-        yield path
-
-
-def _read_link(path: str) -> str | None:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return None
-
-
-def trace(path: str, read_link: Callable[[str], str | None] = _read_link) -> Iterator[tuple[str, list[str]]]:
-    """Resolve `path`, yielding each real path before it is looked at, with the names left, last first.
-
-    The final item is the resolved path, which need not exist.
-    """
-    here, left, links = "", path.split("/")[::-1], 0
-    while left and links <= _MAX_LINKS:
-        name = left.pop()
-        if name == "..":
-            here = here.rpartition("/")[0]
-        elif name not in ("", "."):
-            yield (step := f"{here}/{name}"), left
-            if (target := read_link(step)) is None:
-                here = step
-            else:
-                here = "" if target.startswith("/") else here
-                left += target.split("/")[::-1]
-                links += 1
-    yield (here or "/") if links <= _MAX_LINKS else step, []
-
-
 @attrs.frozen(cache_hash=True)
 class Guards:
     """Compiled `deny` and `read_only` rules. Make one with `compile_guards`."""
@@ -124,7 +90,7 @@ class Guards:
         """The scope of a real path. With `via`, only what a link's matches mean for its target counts."""
         via = via or Alias("/", "/", {self._trie: 0})
         scope = Scope({}, {})
-        for step in [path, *ancestors(path)][::-1]:
+        for step in reversed(lineage(path)):
             folder, name = os.path.split(step)
             matches = self.match(scope, folder, (name,)).get(name, {})
             alias = via if step == via.target else Alias(step, step, matches)
@@ -197,7 +163,7 @@ def compile_guards(rules: Rules, *, protected: Iterable[str], spared: Iterable[s
     `protected` are further real paths that are read-only by default. `spared` are the interpreter's
     library folders, which are never denied, and are read-only unless granted for writing themselves.
     """
-    read_link = functools.cache(_read_link)
+    read_link = functools.cache(pathnames.read_link)
 
     def spellings(path: str) -> list[tuple[str, ...]]:
         """The path's names as resolved, and as they stand at each symlink on the way."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -9,11 +10,11 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ..errors import PolicyError
+from ..linux.pathnames import is_beneath, nearest, read_link, resolve
 from ..wire import layout
 from . import baseline
 from .guards import Guards, compile_guards
 from .model import Origin, Rule, Rules
-from .paths import Resolver, is_beneath, nearest
 from .programs import find_program, helpers_of, interpreters_of
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def compile_plan(
     if staged and staged.files:
         paths.shield(staged.root, libraries)
     later_run = [*policy_files, *(staged.code if staged else ()), *filter(None, [interpreter.environment])]
-    protected = [paths.resolver.resolve(path)[0] for path in later_run]
+    protected = [paths.resolve(path)[0] for path in later_run]
     guards = compile_guards(rules, protected=[*later_run, *protected], spared=libraries)
     return Plan(
         rules=rules,
@@ -147,13 +148,13 @@ def _list_programs(rules: Rules, search_path: tuple[str, ...], paths: _Paths) ->
 
 class _Paths:
     def __init__(self, rules: Rules) -> None:
-        self.resolver = Resolver()
+        self.resolve = functools.partial(resolve, read_link=functools.cache(read_link))
         self.grants: dict[str, Grant] = {}
         self.links: dict[str, str] = {}
-        self._writable = {self.resolver.resolve(rule.value)[0] for rule in (*rules.write, *rules.workspaces)}
+        self._writable = {self.resolve(rule.value)[0] for rule in (*rules.write, *rules.workspaces)}
 
     def follow(self, path: str) -> str:
-        real, links = self.resolver.resolve(path)
+        real, links = self.resolve(path)
         self.links |= links
         return real
 
@@ -164,7 +165,7 @@ class _Paths:
             self.grants[real] = Grant("device" if is_device and mode == "write" else mode, rule.origin)
 
     def checked(self, rule: Rule, key: str) -> Rule:
-        real, links = self.resolver.resolve(rule.value)
+        real, links = self.resolve(rule.value)
         named = f"{key} names {rule.value!r}"
         is_kernels = any(is_beneath(path, own) for own in _KERNELS_OWN for path in (real, rule.value))
         if real in _NEVER_WHOLE or is_kernels or (key != "read" and is_beneath(real, "/sys")):

@@ -9,12 +9,12 @@ from typing import Any
 
 import attrs
 
+from ..linux.pathnames import is_beneath, nearest
 from .ceiling import widenings
 from .folding import Need, fold_grants
 from .hosts import find_destinations, host_matches
 from .loader import Policy, load_policy
 from .model import Destination, Limits, Rule, Rules, SyscallRule
-from .paths import is_beneath, nearest
 from .plan import Plan
 from .programs import find_program
 from .syscall_clauses import calls_named

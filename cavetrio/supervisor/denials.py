@@ -16,8 +16,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..errors import CallRefused, SandboxError, ToolFailed
+from ..linux.pathnames import is_beneath
 from ..policy.access import exec_hint, explain_path, is_scratch, is_shown
-from ..policy.paths import is_beneath
 from ..policy.plan import Plan
 from ..policy.syscalls import syscall_hint
 from ..wire import layout

@@ -6,9 +6,8 @@ import os
 from contextlib import closing
 from typing import Literal
 
+from ..linux.pathnames import nearest, trace
 from ..policy.access import Verdict, explain_path
-from ..policy.guards import trace
-from ..policy.paths import nearest
 from ..policy.plan import Plan
 from .guard_index import GuardIndex
 

@@ -13,7 +13,8 @@ import attrs
 
 from ..errors import CallRefused
 from ..linux import inotify
-from ..policy.guards import Guards, ancestors
+from ..linux.pathnames import ancestors, lineage
+from ..policy.guards import Guards
 from .guard_walk import Abandoned, Entry, Link, Mark, Walk, lstat, too_many
 
 MAX_MASKS = 4096  # each is a mount, in every cell
@@ -169,7 +170,7 @@ class GuardIndex:
         if maybe_replaced or masks != self._masks or stamps != self._stamps:
             self._masks = masks
         self._stamps, self._change_times = stamps, change_times
-        self._mounted = {at for path in (*paths, *self._trees) for at in (path, *ancestors(path))}
+        self._mounted = {at for path in (*paths, *self._trees) for at in lineage(path)}
         self._replaced = walk.changed = False
 
 

@@ -14,7 +14,8 @@ from typing import Literal
 
 from ..errors import CallRefused
 from ..linux import inotify
-from ..policy.guards import Alias, Guards, Matches, Scope, ancestors, trace
+from ..linux.pathnames import ancestors, is_beneath, lineage, trace
+from ..policy.guards import Alias, Guards, Matches, Scope
 
 # A folder with a longer path is hidden. This leaves room, under PATH_MAX, for a name and a new root.
 MAX_FOLDER_PATH = 3072
@@ -130,10 +131,10 @@ class Walk:
         return not self.watcher.lost
 
     def _is_in_tree(self, path: str) -> bool:
-        return not self._trees.keys().isdisjoint((path, *ancestors(path)))
+        return not self._trees.keys().isdisjoint(lineage(path))
 
     def is_writable(self, path: str) -> bool:
-        return any(self._trees.get(folder) for folder in (path, *ancestors(path)))
+        return any(self._trees.get(folder) for folder in lineage(path))
 
     def stale(self) -> list[Entry]:
         """The entries to redo although no event says so."""
@@ -173,7 +174,7 @@ class Walk:
             return False
         if not os.access(entry.path, os.R_OK | os.X_OK, effective_ids=True):
             return True
-        return any(f"{other.path}/".startswith(f"{entry.path}/") for other in self._unlisted)
+        return any(is_beneath(other.path, entry.path) for other in self._unlisted)
 
     def redo(self, entry: Entry) -> None:
         if not entry.alive:

@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 
 from ..errors import LimitExceeded, SandboxError
+from ..linux.pathnames import is_beneath
 from ..policy import Policy, load_policy
 from ..policy.access import explain_path, is_scratch
 from ..policy.folding import Need, is_broad, is_spellable
 from ..policy.model import Rules
-from ..policy.paths import is_beneath
 from ..policy.plan import Plan
 from ..policy.summarise import Record, summarise
 from ..policy.syscall_clauses import calls_named
@@ -26,7 +26,7 @@ from .job import Job
 from .lane import Observer
 from .result import Result
 from .sandbox import _in_this_task_tree
-from .setup import Options
+from .setup import Options, policy_root
 
 _COARSEST_STAMP = 2 * 10**9  # nanoseconds, on FAT
 # What no result shows the use of, by the code of running out.
@@ -48,8 +48,7 @@ class NotLearned(SandboxError):
 
 async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify: bool | None) -> Lesson:
     """`options.ceiling` bounds every run. Unless `verify` says, only a run with no effects is repeated."""
-    root = options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
-    ceiling = load_policy(options.ceiling, root=root)
+    ceiling = load_policy(options.ceiling, root=policy_root(options))
     granted = (rule for rules in ceiling.sections().values() for rule in rules.allow_syscalls)
     extra = {call.name for rule in granted for call in calls_named(rule.name) if call.standing == "off"}
     observer = Observer(frozenset({*WATCHED, *FORKS, *extra}))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ..linux.pathnames import nearest
 from ..policy.guards import Guards
-from ..policy.paths import nearest
 
 if TYPE_CHECKING:
     from ..wire.blueprint import BindMode, View

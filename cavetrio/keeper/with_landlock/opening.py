@@ -12,11 +12,11 @@ import struct
 import time
 
 from ...linux import processes
+from ...linux.pathnames import lineage
 from ...linux.processes import Descriptor
 from .. import arguments
 from ..rights import SHOWN_IN_PROC
 from .places import Place, Places, exactly, path_of, require, umask_of
-from .territory import lineage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Opener:
         self._skeleton = {
             *blueprint["files"],
             *(each for folder in blueprint["folders"] for each in lineage(folder)),
-        }
+        } - {"/"}
         # A descriptor of a closed one is dead, even if its name is reused.
         self._terminals: dict[str, int] = {}
 

@@ -9,24 +9,19 @@ from __future__ import annotations
 import os
 
 from ...linux.landlock import READ, WRITE
+from ...linux.pathnames import ancestors, lineage
 from ..level import binds_of
 from ..rights import RIGHTS, Rules, make_ruleset, to_start_the_template
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterable
 
     from ...wire.blueprint import Blueprint, View
 
 
-def lineage(path: str) -> Iterator[str]:
-    while path.strip("/"):
-        yield path
-        path = path.rpartition("/")[0]
-
-
 def _above(paths: Iterable[str]) -> set[str]:
-    return {folder for path in paths for folder in lineage(path.rpartition("/")[0])}
+    return {folder for path in paths for folder in ancestors(path)}
 
 
 def _identity(path: str, folder: int | None = None) -> tuple[int, int] | None:
@@ -79,7 +74,7 @@ class Territory:
 
         Given the folder that holds it, this looks up from there, so that no rename can mislead it.
         """
-        paths = list(lineage(real))
+        paths = lineage(real)
         while paths and paths[-1] not in self._roots:
             if self._modes.get(paths.pop()) == "hidden":
                 return "hidden"
