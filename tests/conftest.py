@@ -6,6 +6,13 @@ import pytest
 
 from tests.support import LEVEL, SNIPPET_TOOL, write_files
 
+# Under asyncio the supervisor is the same, behind a bridge in the host.
+LOOPS = ["trio", pytest.param("asyncio", marks=pytest.mark.host_only)]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "host_only: is the same at both levels, so CI runs it at one")
+
 
 def pytest_collection_modifyitems(config, items):
     """The suite runs once at each isolation level, which CAVETRIO_ISOLATION names."""
@@ -14,10 +21,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in other]
 
 
-@pytest.fixture(params=["trio", "asyncio"])
+@pytest.fixture(params=LOOPS)
 def run_async(request):
     """Runs a host's async function, written with anyio, under each event loop."""
     return functools.partial(anyio.run, backend=request.param)
+
+
+@pytest.fixture(scope="module", params=LOOPS)
+def loop(request):
+    """Each event loop's name, for a fixture that a module shares."""
+    return request.param
 
 
 @pytest.fixture(scope="session")
