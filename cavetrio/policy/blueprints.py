@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, cast
 
 import attrs
 
+from ..linux.pathnames import is_beneath, lineage, nearest
 from . import baseline
 from .hosts import is_address
-from .paths import is_beneath, lineage, nearest
 from .plan import Plan
 from .programs import interpreters_of
 from .seccomp_filter import compile_filter, worker_filter

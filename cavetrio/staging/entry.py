@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from ..errors import PolicyError
+from ..linux.pathnames import is_beneath
 from .files import Files
-from .grants import is_within
 
 
 def is_package(folder: str) -> bool:
@@ -40,21 +40,21 @@ def default_root(entry: str) -> str:
 def place_entry(file: str, files: Files) -> str:
     """The path at which workers see the entry."""
     real = os.path.realpath(file)
-    if not any(is_within(real, root) for root in files.roots):
+    if not any(is_beneath(real, root) for root in files.roots):
         raise PolicyError(
             "cave_tool_sandbox_entry_escapes_root",
             f"the entry {file!r} resolves to {real!r}, outside {', '.join(map(repr, files.roots))}",
             "Name the real file, choose a root that holds it, or add its folder to sources.roots.",
         )
     shown = os.path.join(os.path.realpath(os.path.dirname(file)), os.path.basename(file))
-    return shown if any(is_within(shown, root) for root in files.roots) else real
+    return shown if any(is_beneath(shown, root) for root in files.roots) else real
 
 
 def outermost_package(file: str, levels: int, roots: list[str]) -> str | None:
     """The folder of the entry's top-level package. `levels` is how far its relative imports climb."""
     top = None
     folder = os.path.dirname(file)
-    while folder != "/" and any(is_within(folder, root) for root in roots):
+    while folder != "/" and any(is_beneath(folder, root) for root in roots):
         if levels <= 0 and not is_package(folder):
             break
         top, folder, levels = folder, os.path.dirname(folder), levels - 1

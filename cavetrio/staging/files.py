@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import PolicyError
+from ..linux.pathnames import is_beneath
 from ..policy.guards import is_default_secret
-from .grants import is_within
 
 MAX_FILES = 100_000
 MAX_BYTES = 512 << 20
@@ -37,7 +37,7 @@ class Files:
 
     def on_host(self, path: str) -> str:
         for shown, actual in self.aliases.items():
-            if is_within(path, shown):
+            if is_beneath(path, shown):
                 return actual + path[len(shown) :]
         return path
 
@@ -46,7 +46,7 @@ class Files:
         parts = path.split("/")
         for count in range(1, len(parts) + 1):
             real = os.path.realpath("/".join(parts[:count]) or "/")
-            if any(is_within(real, root) for root in self.roots):
+            if any(is_beneath(real, root) for root in self.roots):
                 return os.path.join(real, *parts[count:])
         return None
 
@@ -67,9 +67,9 @@ class Files:
 
     def _read(self, path: str, reason: str, secret_allowed: bool) -> bytes:
         with _held(path) as (name, real):
-            if not any(is_within(real, root) for root in self.roots):
-                own = any(is_within(path, root) for root in self.roots)
-                if own or not any(is_within(real, root) for root in self.editable_roots):
+            if not any(is_beneath(real, root) for root in self.roots):
+                own = any(is_beneath(path, root) for root in self.roots)
+                if own or not any(is_beneath(real, root) for root in self.editable_roots):
                     raise escape(f"{path!r} ({reason})", real, self.roots)
             if real != path and not secret_allowed and is_default_secret(real):
                 raise PolicyError(

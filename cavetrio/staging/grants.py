@@ -6,11 +6,7 @@ import os
 from collections.abc import Iterable
 
 from ..errors import PolicyError
-
-
-def is_within(path: str, folder: str) -> bool:
-    """Both are absolute and normalised."""
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
+from ..linux.pathnames import is_beneath
 
 
 def source_read_grant(files: Iterable[str], staging_root: str | None) -> str:
@@ -30,7 +26,7 @@ def source_read_grant(files: Iterable[str], staging_root: str | None) -> str:
             "reading the sources would need a grant of /, the whole file system",
             "Move them into a folder of their own, and use that as the root.",
         )
-    if not is_within(grant, root):
+    if not is_beneath(grant, root):
         raise PolicyError(
             "cave_sandbox_source_read_grant_escapes_staging",
             f"reading the sources would need a grant of {grant!r}, which is outside {root!r}",

@@ -12,8 +12,6 @@ from functools import cache
 
 import attrs
 
-from .grants import is_within
-
 _PROJECT_MARKS = frozenset({".git", ".hg", ".env", "pyproject.toml", "setup.py", "setup.cfg", "pyvenv.cfg"})
 _PYTHONS_OWN = re.compile(r"python(3[.\dt]*)?|lib.+\.so[.\d]*")
 _SITE_NAMES = ("site-packages", "dist-packages")
@@ -78,7 +76,7 @@ def _may_be_private(folder: str) -> bool:
     real = os.path.realpath(folder)
     if script and not any(f"/{name}/" in script for name in _SITE_NAMES):
         own.append(os.path.dirname(os.path.realpath(script)))
-    return any(is_within(os.path.realpath(path), real) for path in own) or not _PROJECT_MARKS.isdisjoint(
+    return any(is_beneath(os.path.realpath(path), real) for path in own) or not _PROJECT_MARKS.isdisjoint(
         listing(folder)
     )
 
@@ -102,6 +100,6 @@ def _is_dedicated(prefix: str, names: set[str]) -> bool:
     """Whether the prefix was made for this Python alone, rather than shared with a project or a home."""
     real = os.path.realpath(prefix)
     homes = (os.path.realpath(os.path.expanduser(home)) for home in ("~", "~/.local"))
-    if any(is_within(home, real) for home in homes) or names & (_PROJECT_MARKS - {"pyvenv.cfg"}):
+    if any(is_beneath(home, real) for home in homes) or names & (_PROJECT_MARKS - {"pyvenv.cfg"}):
         return False
     return not any(name.endswith(".py") for name in names) and real != os.path.realpath(os.curdir)

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 import attrs
 
 from ..errors import PolicyError
+from ..linux.pathnames import is_beneath
 from ..policy.model import Rule
 from .editables import find_editables
 from .entry import default_root, entry_file, is_package, outermost_package, place_entry
 from .files import Files
-from .grants import is_within, source_read_grant
+from .grants import source_read_grant
 from .graph import Graph
 from .includes import included_files
 from .interpreter import find_interpreter
@@ -165,7 +166,7 @@ def _include(rule: Rule, graph: Graph) -> None:
     for path, exact in included_files(rule, graph.files):
         graph.files.add(path, reason, secret_allowed=exact)
         for shown, actual in graph.files.aliases.items():
-            if is_within(path, actual):
+            if is_beneath(path, actual):
                 graph.files.add(shown + path[len(actual) :], reason, secret_allowed=exact)
         if path.endswith(".py"):
             graph.add(_modules_for(path, folders, graph.resolver), reason)
@@ -174,7 +175,7 @@ def _include(rule: Rule, graph: Graph) -> None:
 def _modules_for(path: str, folders: list[Folder], resolver: Resolver) -> list[Module]:
     """What importing an included file loads. One that no import reaches may still be run by its path."""
     for folder in folders:
-        if is_within(path, folder.path):
+        if is_beneath(path, folder.path):
             name = path[len(folder.path) :].strip("/").removesuffix(".py").removesuffix("/__init__")
             if name.partition("/")[0] not in resolver.modules and resolver.library(name.partition("/")[0]):
                 continue  # a wide glob must not make a stray random.py replace the standard one
@@ -189,7 +190,7 @@ def _leave_installed_files(graph: Graph) -> None:
     for library in map(os.path.realpath, find_interpreter().library_paths):
         if library in graph.bases:
             del graph.bases[library]
-            for path in [path for path in graph.files.contents if is_within(path, library)]:
+            for path in [path for path in graph.files.contents if is_beneath(path, library)]:
                 if os.path.exists(path):
                     del graph.files.contents[path]
                     graph.scans.pop(path, None)
@@ -200,7 +201,7 @@ def _import_paths(graph: Graph, shadowed: tuple[str, ...]) -> tuple[str, ...]:
     paths: list[str] = []
     for base in filter(graph.bases.__contains__, order):
         # A staged file that shares a library's name, and was not meant to replace it, must come after it.
-        inside = (path[len(base) :].lstrip("/") for path in graph.files.contents if is_within(path, base))
+        inside = (path[len(base) :].lstrip("/") for path in graph.files.contents if is_beneath(path, base))
         names = {
             path.partition("/")[0].removesuffix(".py")
             for path in inside
@@ -220,5 +221,5 @@ def _read_grants(graph: Graph) -> tuple[str, ...]:
     roots = [os.path.dirname(root) if root in files.contents else root for root in candidates]
     groups: dict[str | None, list[str]] = {}
     for path in files.contents:
-        groups.setdefault(next((root for root in roots if is_within(path, root)), None), []).append(path)
+        groups.setdefault(next((root for root in roots if is_beneath(path, root)), None), []).append(path)
     return tuple(dict.fromkeys(source_read_grant(paths, root) for root, paths in groups.items()))

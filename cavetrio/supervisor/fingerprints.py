@@ -12,10 +12,10 @@ from typing import Any
 import attrs
 
 from ..errors import PolicyError
+from ..linux.pathnames import is_beneath
 from ..policy import Policy
 from ..policy.keys import KEYS
 from ..policy.model import Rule, Rules
-from ..policy.paths import is_beneath
 from ..policy.writer import section_data
 from ..staging import Staged
 from .result import Tool

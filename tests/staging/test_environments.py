@@ -9,12 +9,12 @@ import attrs
 import pytest
 
 import cavetrio
+from cavetrio.linux.pathnames import is_beneath
 from cavetrio.staging import find_interpreter, stage, staged
-from cavetrio.staging.grants import is_within
 
 
 def readable(path, read):
-    return any(is_within(str(path), granted) for granted in read)
+    return any(is_beneath(str(path), granted) for granted in read)
 
 
 def test_this_interpreter():

@@ -1,3 +1,0 @@
-from ..linux.pathnames import is_beneath, lineage, nearest
-
-__all__ = ["is_beneath", "lineage", "nearest"]
