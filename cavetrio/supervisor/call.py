@@ -47,7 +47,10 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
                     nursery.cancel_scope.cancel()
         made = await collect_files(job, cell, exchange, transcript)
     finally:
-        pool.release(cell)
+        try:
+            job.lane.set_aside(cell, transcript, has_ended=True)
+        finally:
+            pool.release(cell)
     await exchange.mask_if_large()
     return endings.conclude(job, exchange, transcript, usage, made)
 

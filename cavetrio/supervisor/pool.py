@@ -35,7 +35,7 @@ class Pool:
         imports_late: bool,
         borrowed: int | None = None,
     ) -> None:
-        """With `borrowed`, a session's scratch space, the pool serves one call and then closes."""
+        """With `borrowed`, a session's scratch space, the pool has one cell, as that can be mounted once."""
         self._borrowed = [] if borrowed is None else [borrowed]
         self._keeper = keeper
         self._view = view
@@ -48,7 +48,7 @@ class Pool:
         self._idle: deque[Cell] = deque()
         self._failures: deque[tuple[int, SandboxError]] = deque()
         self._waiting = trio.lowlevel.ParkingLot()
-        self._is_closed = False
+        self.is_closed = False
 
     async def take(self) -> Cell:
         self.users += 1
@@ -58,14 +58,18 @@ class Pool:
             while self._idle and self._is_stale(self._idle[0]):
                 self._discard(self._idle.popleft())
             while True:
-                if self._is_closed:
+                if self.is_closed:
                     raise PoolClosed
                 while self._failures and not self._idle:
                     calls_by_then, failure = self._failures.popleft()
                     if calls_by_then >= number:  # otherwise its cause may have passed before we came
                         raise failure
                 # A sandbox that serves a single call should not pay for spares.
-                while self.size < self.users + min(_SPARES, max(self._calls - 2, 0)):
+                spares = 0 if self._borrowed else min(_SPARES, max(self._calls - 2, 0))
+                while self.size < self.users + spares:
+                    if self._borrowed and self._calls > 1:
+                        self.close()
+                        raise PoolClosed
                     self.size += 1
                     self._nursery.start_soon(self._prepare, None)
                 if self._idle:
@@ -88,7 +92,7 @@ class Pool:
     def release(self, cell: Cell) -> None:
         """Take back a cell in which nothing can run any more."""
         self.users -= 1
-        if self._is_closed:
+        if self.is_closed:
             self._discard(cell)
         else:
             self._nursery.start_soon(self._prepare, cell)
@@ -96,11 +100,11 @@ class Pool:
     async def _prepare(self, used: Cell | None) -> None:
         cell, is_ready, calls_by_then = used or Cell(self._keeper), False, self._calls
         try:
-            if used and self._idle and not self.users:
+            if used and (self._idle or self._borrowed) and not self.users:
                 await trio.sleep(_COURTESY)
             await (cell.clean() if used else cell.open(self._view, self._borrowed))
             await cell.start_worker({"imports_late": self.imports_late, "likely_tool": self.likely_tool})
-            is_ready = not self._is_closed
+            is_ready = not self.is_closed
         except (CellGone, OSError, SandboxError, trio.ClosedResourceError) as error:
             if not used and len(self._failures) < len(self._waiting):
                 self._failures.append((calls_by_then, _as_failure(error)))
@@ -116,7 +120,7 @@ class Pool:
         cell.close()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         while self._idle:
             self._discard(self._idle.pop())
         self._waiting.unpark_all()

@@ -125,7 +125,10 @@ class SessionState:
         job.known_files = self._files
         exchange = Exchange(job, self._cell, transcript, self._gate)
         exchange.has_started = not job.request["files"]  # nothing else can be refused
-        usage = await self._run_step(job, exchange)
+        try:
+            usage = await self._run_step(job, exchange)
+        finally:
+            job.lane.set_aside(self._cell, transcript, has_ended=False)
         with trio.CancelScope(shield=True):
             made = await collect_files(job, self._cell, exchange, transcript)
             if exchange.has_lost_cell:
@@ -324,6 +327,7 @@ class SessionState:
                 if self.is_open:
                     self._supervisor.on_close.discard(self._release)  # not while the cell is being ended
                     await self._cell.end(measure=False)
+                    self._saving.lane.set_aside(self._cell, None, has_ended=True)
                     self._release()
 
     def _release(self) -> None:

@@ -55,6 +55,7 @@ class View(TypedDict):
     read_only: list[str]
     writable: list[str]  # exceptions inside `read_only`
     pinned: list[str]
+    vacant: list[str]  # missing, and not to be made; only the landlock level can prevent that
 
 
 class Program(TypedDict):

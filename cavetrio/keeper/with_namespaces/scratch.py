@@ -19,6 +19,7 @@ class Scratch:
         files = max(size // layout.BYTES_FOR_EACH_FILE, _FEWEST_FILES)
         self._options = f"size={max(size, 1)},nr_inodes={files},mode=755"  # size=0 would mean no cap
         self._shown_at = shown_at
+        self._is_borrowed = borrowed is not None
         self._underlays = [Underlay(place) for place in shown_at]
         self._mount(borrowed)
 
@@ -31,7 +32,7 @@ class Scratch:
 
     def renew(self) -> bool:
         """Replace the filesystem if the last call left any trace on it, and say whether it did."""
-        if self._fingerprint() == self._when_new:
+        if self._is_borrowed or self._fingerprint() == self._when_new:
             return False
         for place in (*self._shown_at, layout.SCRATCH):
             mounts.detach(place)
