@@ -12,6 +12,8 @@ from functools import cache
 
 import attrs
 
+from ..linux.pathnames import is_beneath
+
 _PROJECT_MARKS = frozenset({".git", ".hg", ".env", "pyproject.toml", "setup.py", "setup.cfg", "pyvenv.cfg"})
 _PYTHONS_OWN = re.compile(r"python(3[.\dt]*)?|lib.+\.so[.\d]*")
 _SITE_NAMES = ("site-packages", "dist-packages")
