@@ -247,7 +247,7 @@ def _(rig: Rig) -> None:
 
 @_probe("P7", "pass the CPU limit")
 def _(rig: Rig) -> None:
-    _is_capped(rig, "use_cpu", 0.001, 2 * settings.BARE_CPU, "cave_sandbox_cpu_limit", tool="bare")
+    _is_capped(rig, "use_cpu", 0.001, 2 * rig.cpu_limit, "cave_sandbox_cpu_limit", tool="bare")
 
 
 @_probe("P7", "pass the memory limit")

@@ -18,12 +18,14 @@ from typing import Any
 from ..blocking import BlockingSandbox, open_sandbox_sync
 
 ENTRY, PRELOADED = "doctor_entry", "doctor_preloaded"
-MEBIBYTES_OF_MEMORY, MEBIBYTES_OF_DISK, PROCESSES, OUTPUT, TIMEOUT, BARE_CPU = 48, 4, 4, 4096, 60, 0.3
+MEBIBYTES_OF_MEMORY, MEBIBYTES_OF_DISK, PROCESSES, OUTPUT, TIMEOUT = 48, 4, 4, 4096, 60
 PATIENCE = 10.0  # seconds that an attempt waits to be stopped: only a failing probe takes them
+# The CPU limit follows the host's speed: it is what so many interpreters take to start.
+_STARTS_OF_CPU, _LEAST_CPU = 25, 0.2
 _BYSTANDER = """
-import _signal, sys
+import _signal, sys, time
 _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGURG])  # so that it stays pending, and shows
-print(flush=True)
+print(time.process_time(), flush=True)
 sys.stdin.read()
 """
 
@@ -57,10 +59,11 @@ class Rig:
         self.listed_port = self.serve(socket.AF_INET, ("127.0.0.1", 0), self.public)[1]
         held = stack.enter_context(self.private_file.open())
         os.set_inheritable(held.fileno(), True)
-        self.bystander = self._start_bystander()
+        self.bystander, cpu_to_start = self._start_bystander()
+        self.cpu_limit = max(_STARTS_OF_CPU * cpu_to_start, _LEAST_CPU)
 
-    def _start_bystander(self) -> int:
-        """It ends when its stdin does, so also if the doctor is killed."""
+    def _start_bystander(self) -> tuple[int, float]:
+        """Its pid and CPU seconds. It ends when its stdin does, so also if the doctor is killed."""
         process = subprocess.Popen(
             [sys.executable, "-IS", "-c", _BYSTANDER],
             stdin=subprocess.PIPE,
@@ -70,9 +73,9 @@ class Rig:
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         assert process.stdout
-        if not process.stdout.readline():
+        if not (line := process.stdout.readline()):
             raise ChildProcessError("a child process did not start")
-        return process.pid
+        return process.pid, float(line)
 
     def serve(self, family: int, address: Any, greeting: str) -> Any:
         """Greet whoever connects. Returns the address."""
@@ -124,7 +127,7 @@ class Rig:
                     "network": {"allow": nothing},
                     "subprocesses": nothing,
                     "syscalls": {"deny": ["sched_yield"]},
-                    "limits": {"cpu": f"{BARE_CPU}s"},
+                    "limits": {"cpu": f"{self.cpu_limit:.3f}s"},
                 }
             },
         }
