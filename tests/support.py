@@ -42,6 +42,15 @@ def cli(*arguments, **options):
     return subprocess.run([*CLI, *map(str, arguments)], **options)
 
 
+def cli_here(*arguments, **options):
+    """Without a new process, which costs more than most commands do."""
+    from click.testing import CliRunner
+
+    from cavetrio.cli import main
+
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
 def descendants(pid=None):
     """The pids beneath a process, by default this one. Zombies count."""
     found = []

@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 MAIN = "from cavetrio.cli import main; main(prog_name='cavetrio')"
 
 
-def python_on(host, code, *arguments, level="auto", **options):
+def python_on(host, code, *arguments, **options):
     """`host` is darwin, win32, or traits from become.py."""
     if host in ("darwin", "win32"):
         start = [HERE / "other_system.py", host]
@@ -17,7 +17,7 @@ def python_on(host, code, *arguments, level="auto", **options):
         start = [HERE / "become.py", *host.split(), "--", sys.executable, "-c"]
     return subprocess.run(
         [sys.executable, *start, code, *map(str, arguments)],
-        env=os.environ | {"CAVETRIO_ISOLATION": level},
+        env=os.environ | {"CAVETRIO_ISOLATION": "auto"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -1,4 +1,4 @@
-"""Hosts that refuse user namespaces, at one step or another. scripts/test also runs the suite on two."""
+"""Hosts that refuse user namespaces, at one step or another. scripts/test runs more on two."""
 
 import json
 
@@ -14,28 +14,43 @@ HOSTS = {
     "ubuntu": "unshare",
     "no_mounts": "mount",
 }
+TRY_EACH = """
+import cavetrio
+
+for level in ("auto", "namespaces"):
+    try:
+        with cavetrio.open_sandbox_sync(policy={"isolation": level}) as box:
+            print(box.isolation, box.run(["echo", "ran"]).stdout.decode().strip())
+    except cavetrio.IsolationError as error:
+        print(error.code, repr(error.message))
+"""
 TRY_USER_NAMESPACE = "from cavetrio.linux import namespaces; namespaces.unshare(namespaces.USER)"
 
 
+def outcomes_on(host):
+    done = python_on(host, TRY_EACH)
+    assert done.stderr == ""
+    return done.stdout.splitlines()
+
+
+def test_auto_takes_namespaces_where_it_can():
+    assert outcomes_on("") == ["namespaces ran"] * 2
+
+
 @pytest.mark.parametrize("host", HOSTS)
-def test_auto_takes_the_landlock_level_and_it_passes(host):
+def test_auto_takes_the_landlock_level_and_one_that_was_asked_for_is_never_swapped(host):
+    chosen, asked = outcomes_on(host)
+    assert chosen == "landlock ran"
+    assert asked.startswith("cave_sandbox_os_network_isolation_unavailable") and HOSTS[host] in asked
+
+
+@pytest.mark.parametrize("host", ["docker no_capabilities", "ubuntu"])
+def test_the_doctor_passes(host):
     done = python_on(host, MAIN, "doctor", "--json")
     assert done.stdout, done.stderr
     report = json.loads(done.stdout)
     assert [probe for probe in report["probes"] if not probe["passed"]] == []
     assert (done.returncode, report["isolation"]) == (0, "landlock")
-
-
-def test_auto_takes_namespaces_where_it_can():
-    done = python_on("", "import cavetrio\nwith cavetrio.open_sandbox_sync() as box: print(box.isolation)")
-    assert (done.stdout, done.stderr) == ("namespaces\n", "")
-
-
-@pytest.mark.parametrize("host", HOSTS)
-def test_a_level_that_was_asked_for_is_never_swapped(host):
-    done = python_on(host, MAIN, "run", "--", "echo", "ran", level="namespaces")
-    assert (done.returncode, done.stdout) == (125, "")
-    assert "cave_sandbox_os_network_isolation_unavailable" in done.stderr and HOSTS[host] in done.stderr
 
 
 @pytest.mark.parametrize("host", HOSTS)

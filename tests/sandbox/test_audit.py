@@ -15,6 +15,7 @@ from cavetrio import CallRefused, PolicyError, SandboxError, ToolFailed
 from tests.sandbox.pages import run_examples
 from tests.support import eventually, snippet
 
+pytestmark = pytest.mark.host_only
 VERSION_1 = Path(__file__).with_name("version1")
 
 

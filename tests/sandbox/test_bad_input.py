@@ -192,6 +192,7 @@ def test_an_entry_that_never_finishes_importing(tmp_path):
         ({"policy": {"tools": {"snipet": {}}}}, "cave_sandbox_profile_invalid", "Did you mean 'snippet'?"),
     ],
 )
+@pytest.mark.host_only
 def test_a_sandbox_that_cannot_open(snippet_entry, options, code, words):
     with pytest.raises(PolicyError) as caught:
         cavetrio.open_sandbox_sync(**{"entry": snippet_entry} | options)

@@ -13,6 +13,8 @@ from cavetrio import CallRefused, PolicyError, WorkerFailed
 from tests.sandbox.pages import run_examples
 from tests.support import descendants, eventually, running, snippet
 
+pytestmark = pytest.mark.host_only
+
 
 def supervisors():
     return {thread for thread in threading.enumerate() if thread.name == "cavetrio"}

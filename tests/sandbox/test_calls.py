@@ -185,6 +185,7 @@ def test_threads_share_a_blocking_sandbox(box):
         assert list(values) == list(range(60))
 
 
+@pytest.mark.host_only
 def test_calls_run_at_once_up_to_max_concurrency(run_async, entry, tmp_path):
     arrivals, gate = tmp_path / "calls", tmp_path / "calls.gate"
     policy = {"filesystem": {"write": [str(arrivals), str(gate)]}}
@@ -212,6 +213,7 @@ def test_calls_run_at_once_up_to_max_concurrency(run_async, entry, tmp_path):
 
 
 @pytest.mark.parametrize("error", [KeyError("own"), ExceptionGroup("own", [KeyError()]), SystemExit(3)])
+@pytest.mark.host_only
 def test_an_error_from_the_block_goes_up_as_it_is(run_async, snippet_entry, error):
     async def host():
         with pytest.raises(type(error)) as caught:
@@ -222,6 +224,7 @@ def test_an_error_from_the_block_goes_up_as_it_is(run_async, snippet_entry, erro
     run_async(host)
 
 
+@pytest.mark.host_only
 def test_the_sandboxs_own_errors_are_not_in_groups(run_async, snippet_entry):
     async def host():
         with pytest.raises(cavetrio.ToolFailed):
@@ -234,6 +237,7 @@ def test_the_sandboxs_own_errors_are_not_in_groups(run_async, snippet_entry):
     run_async(host)
 
 
+@pytest.mark.host_only
 def test_importing_cavetrio_in_a_tool_stays_light(snippet_entry):
     code = "import sys; from cavetrio import tool, ToolError, progress, host; result = list(sys.modules)"
     with cavetrio.open_sandbox_sync(snippet_entry) as box:
@@ -249,6 +253,7 @@ def test_importing_cavetrio_in_a_tool_stays_light(snippet_entry):
     }
 
 
+@pytest.mark.host_only
 def test_the_examples_in_the_manual_run(tmp_path):
     """A block that opens with a file's name is that file. The hosts print what their comments say."""
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text()

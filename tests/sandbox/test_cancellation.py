@@ -170,6 +170,7 @@ def test_p6_nothing_runs_once_a_cancellation_goes_on_up(run_async, opening, mark
     assert seen == [[]]
 
 
+@pytest.mark.host_only
 def test_p6_holds_however_often_asyncio_cancels(opening, marker):
     async def whole_block():
         async with opening() as box:
@@ -277,10 +278,10 @@ def is_alive(pid):
     ("loop", "number"),
     [
         ("trio", signal.SIGKILL),
-        ("asyncio", signal.SIGKILL),
         ("trio", signal.SIGINT),
-        ("asyncio", signal.SIGINT),
-        ("blocking", signal.SIGINT),
+        pytest.param("asyncio", signal.SIGKILL, marks=pytest.mark.host_only),
+        pytest.param("asyncio", signal.SIGINT, marks=pytest.mark.host_only),
+        pytest.param("blocking", signal.SIGINT, marks=pytest.mark.host_only),
     ],
 )
 def test_p6_nothing_outlives_the_host(entry, temporary, marker, loop, number):

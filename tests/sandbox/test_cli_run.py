@@ -65,6 +65,7 @@ def test_streams_arguments_and_status_pass_through_with_no_terminal():
     assert done.stdout == data + b"<--json><><a b><b>"
 
 
+@pytest.mark.host_only
 def test_output_comes_as_it_is_written_and_an_open_stdin_does_not_hold_the_exit():
     with started("sh", "-c", "echo first; read line; echo $line") as process:
         assert process.stdout.readline() == b"first\n"
@@ -72,6 +73,7 @@ def test_output_comes_as_it_is_written_and_an_open_stdin_does_not_hold_the_exit(
         assert (process.stdout.read(), process.wait(20)) == (b"second\n", 0)
 
 
+@pytest.mark.host_only
 def test_output_and_errors_keep_their_order_when_they_share_a_file():
     script = "for n in $(seq 50); do echo $n; echo $n >&2; done"
     done = cli(
@@ -91,12 +93,14 @@ def test_output_and_errors_keep_their_order_when_they_share_a_file():
         (["no-such-program"], 127, "program_not_found"),
     ],
 )
+@pytest.mark.host_only
 def test_its_own_failures_are_told_apart(arguments, status, code):
     done = cli("run", *arguments)
     assert done.returncode == status
     assert done.stderr.startswith(f"cavetrio: cave_sandbox_{code}") if code else done.stderr == ""
 
 
+@pytest.mark.host_only
 def test_json():
     done = cli("run", "--json", "sh", "-c", "printf a; printf b > made; exit 2")
     result = json.loads(done.stdout)
@@ -117,6 +121,7 @@ def test_a_signal_ends_the_tree(number, marker):
         assert (process.wait(20), process.stderr.read(), running(marker)) == (128 + number, b"", [])
 
 
+@pytest.mark.host_only
 def test_a_reader_that_leaves_ends_the_command_quietly(marker):
     with started("--timeout", "20", "yes", marker) as process:
         process.stdout.readline()
@@ -124,6 +129,7 @@ def test_a_reader_that_leaves_ends_the_command_quietly(marker):
         assert (process.wait(20), process.stderr.read(), running(marker)) == (141, b"", [])
 
 
+@pytest.mark.host_only
 def test_output_that_cannot_be_written_is_a_failure():
     with open("/dev/full", "wb") as full:
         done = cli("run", "echo", "a", capture_output=False, stdout=full, stderr=subprocess.PIPE)
@@ -131,6 +137,7 @@ def test_output_that_cannot_be_written_is_a_failure():
     assert done.stderr.startswith("cavetrio: cave_sandbox_output_unwritable") and "No space" in done.stderr
 
 
+@pytest.mark.host_only
 def test_a_closed_stdin_is_empty():
     with started("cat", launcher=["sh", "-c", 'exec "$@" <&-', "sh"]) as process:
         assert (*process.communicate(timeout=20), process.returncode) == (b"", b"", 0)
@@ -169,6 +176,7 @@ def test_ctrl_c_ends_a_tree_that_ignores_it(terminal, marker):
     assert termios.tcgetattr(terminal.slave) == terminal.modes
 
 
+@pytest.mark.host_only
 def test_a_program_that_cannot_start_leaves_the_terminal_as_it_was(terminal):
     with terminal.run("/usr/bin") as process:
         terminal.expect("it is a folder")
@@ -176,11 +184,13 @@ def test_a_program_that_cannot_start_leaves_the_terminal_as_it_was(terminal):
     assert termios.tcgetattr(terminal.slave) == terminal.modes
 
 
+@pytest.mark.host_only
 def test_a_redirected_stderr_stays_off_the_terminal(terminal):
     with terminal.run("sh", "-c", "echo error >&2; yes | head -1", stderr=subprocess.PIPE) as process:
         assert (terminal.expect("y\r\n"), process.stderr.read()) == (b"", b"error\n")
 
 
+@pytest.mark.host_only
 def test_all_output_reaches_the_terminal(terminal):
     with terminal.run("seq", "30000") as process:
         assert terminal.expect("30000\r\n").split() == [b"%d" % n for n in range(1, 30000)]

@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.support import CLI, cli, eventually, running, write_files
+from tests.support import CLI, cli, cli_here, eventually, running, write_files
 
+pytestmark = pytest.mark.host_only
 TOOLS = '''
 import ctypes, os, time
 from cavetrio import ToolError, tool
@@ -48,15 +49,16 @@ def test_stdout_holds_the_value_alone_and_nothing_steers_the_terminal(entry):
 
 
 def test_parameters_from_a_file_with_a_byte_order_mark(entry):
-    assert cli("call", entry, "echo", "-", input='\ufeff{"value": 1}\r\n\r\n').stdout == "1\n"
+    assert cli_here("call", entry, "echo", "-", input='\ufeff{"value": 1}\r\n\r\n').stdout == "1\n"
 
 
-def test_files_are_kept_shown_or_mentioned(entry, tmp_path):
+def test_files_are_kept_shown_or_mentioned(entry, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     call = ("call", entry, "save", "--env", "TEXT=a=b")
-    assert "out.txt" in cli(*call).stderr
-    assert json.loads(cli(*call, "--json").stdout)["files"] == {"out.txt": "YT1i"}
+    assert "out.txt" in cli_here(*call).stderr
+    assert json.loads(cli_here(*call, "--json").stdout)["files"] == {"out.txt": "YT1i"}
     write_files(tmp_path, {"policy.yaml": "filesystem: {workspaces: [.]}", "work/a": ""})
-    done = cli(*call, "--policy", "policy.yaml", "--workspace", "work", cwd=tmp_path)
+    done = cli_here(*call, "--policy", "policy.yaml", "--workspace", "work")
     assert (done.stderr, (tmp_path / "work/out.txt").read_text()) == ("", "a=b")
 
 
@@ -72,16 +74,16 @@ def test_files_are_kept_shown_or_mentioned(entry, tmp_path):
     ],
 )
 def test_failures(entry, arguments, status, words):
-    done = cli("call", entry, *arguments)
-    assert (done.returncode, done.stdout) == (status, "")
+    done = cli_here("call", entry, *arguments)
+    assert (done.exit_code, done.stdout) == (status, "")
     assert words in done.stderr
     assert "/cavetrio/cli/" not in done.stderr
 
 
 def test_a_failure_as_json(entry):
-    done = cli("call", entry, "fail", "--json")
+    done = cli_here("call", entry, "fail", "--json")
     report = json.loads(done.stdout)
-    assert (done.returncode, report["error"]["code"], report["stdout"]) == (1, "own_code", "so far\n")
+    assert (done.exit_code, report["error"]["code"], report["stdout"]) == (1, "own_code", "so far\n")
 
 
 def test_a_signal_ends_the_call_first(entry, marker):
@@ -95,17 +97,17 @@ def test_a_signal_ends_the_call_first(entry, marker):
 
 
 def test_tools_are_listed(entry):
-    assert cli("tools", entry).stdout.splitlines()[:3] == [
+    assert cli_here("tools", entry).stdout.splitlines()[:3] == [
         "echo(value, [times])",
         "    Say it \\x1b[31magain.",
         "save()  (write)",
     ]
-    first = json.loads(cli("tools", entry, "--json").stdout)[0]
+    first = json.loads(cli_here("tools", entry, "--json").stdout)[0]
     assert (first["name"], first["input_schema"]["required"]) == ("echo", ["value"])
 
 
 def test_an_entry_that_exits_as_it_loads_shows_what_it_printed(tmp_path):
     write_files(tmp_path, {"tools.py": "import sys; print('usage: tools FILE'); sys.exit(2)"})
-    done = cli("tools", tmp_path / "tools.py")
-    assert done.returncode == 2
+    done = cli_here("tools", tmp_path / "tools.py")
+    assert done.exit_code == 2
     assert done.stderr.startswith("usage: tools FILE\ncavetrio: cave_sandbox_import_failed")

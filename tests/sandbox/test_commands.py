@@ -175,6 +175,7 @@ def test_p6_cancelling_ends_a_tree_of_fifty(run_async, marker):
     run_async(host)
 
 
+@pytest.mark.host_only
 def test_100_mb_of_output_or_stdin_does_not_swell_the_host():
     host = """
 import cavetrio, resource
@@ -245,6 +246,7 @@ def test_a_list_refuses_another_child(listing, script):
 
 
 @pytest.mark.parametrize("page", ["commands.md", "limits.md"])
+@pytest.mark.host_only
 def test_the_examples_in_the_manual(page, tmp_path, monkeypatch):
     text = (Path(__file__).parents[2] / "docs" / page).read_text()
     monkeypatch.chdir(tmp_path)

@@ -112,6 +112,7 @@ async def test_this_host_passes_from_inside_an_event_loop_and_nothing_is_left(tm
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("cavetrio-doctor")]
 
 
+@pytest.mark.host_only
 def test_the_command_prints_a_row_for_each_probe():
     done = cli("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -126,6 +127,7 @@ def test_the_page_covers_every_probe_and_feature():
     assert [name for name in attrs.fields_dict(Features) if f"`{name}`" not in PAGE] == []
 
 
+@pytest.mark.host_only
 def test_every_probe_fails_when_nothing_confines_it(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path), "A_HOSTS_VARIABLE": "not for workers"}
     done = subprocess.run(
@@ -216,6 +218,7 @@ def doctor_after(prelude, *arguments):
     ],
     ids=["no Landlock", "no libseccomp", "not Linux"],
 )
+@pytest.mark.host_only
 def test_a_host_that_cannot_confine_is_told_the_fix(prelude, fix):
     done = doctor_after(prelude)
     assert (done.returncode, done.stderr) == (2, "")
@@ -223,6 +226,7 @@ def test_a_host_that_cannot_confine_is_told_the_fix(prelude, fix):
     assert fix in done.stdout.partition("fix: ")[2]
 
 
+@pytest.mark.host_only
 def test_json_holds_the_whole_report():
     done = doctor_after("sys.modules['pyseccomp'] = None", "--json")
     data = json.loads(done.stdout)

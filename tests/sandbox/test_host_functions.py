@@ -12,6 +12,7 @@ from cavetrio import LimitExceeded, ToolError, ToolFailed
 from tests.sandbox.pages import run_examples
 from tests.support import snippet
 
+pytestmark = pytest.mark.host_only
 USER = contextvars.ContextVar("user", default=None)
 
 

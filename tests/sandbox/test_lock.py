@@ -3,15 +3,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 import cavetrio
 from cavetrio import PolicyError
-from cavetrio.cli import main
-from cavetrio.supervisor.conformance import probes, rig
+from cavetrio.supervisor.conformance import Report, probes, rig
 from tests.sandbox.pages import run_examples
-from tests.support import cli, write_files
+from tests.support import cli_here, write_files
 
+pytestmark = pytest.mark.host_only
 VERSION_1 = Path(__file__).with_name("version1")
 FILES = {
     "app/tools.py": """
@@ -37,12 +36,14 @@ FILES = {
 
 @pytest.fixture
 def build(monkeypatch):
-    """The real command, with one probe of the gate's many."""
-    monkeypatch.setattr(probes, "PROBES", probes.PROBES[:1])
+    """The real command, with the gate held open. The page's example goes through the real one."""
+    monkeypatch.setattr(
+        "cavetrio.cli.build.verify_conformance", lambda isolation: Report(isolation, (), None)
+    )
 
     def build(folder, *arguments):
         monkeypatch.chdir(folder)
-        return CliRunner().invoke(main, ["build", *arguments], catch_exceptions=False)
+        return cli_here("build", *arguments)
 
     return build
 
@@ -111,8 +112,8 @@ def test_drift_is_named_and_refused_before_any_code_runs(check_out):
         "the policy's 'env' is new",
         "the policy's 'tools.add.network.allow' is new",
     ]
-    refused = cli("tools", "tools.py", "--policy", "policy.yaml", "--lock", "cavetrio.lock")
-    assert (refused.returncode, "helper.py" in refused.stderr, mark.exists()) == (2, True, False)
+    refused = cli_here("tools", "tools.py", "--policy", "policy.yaml", "--lock", "cavetrio.lock")
+    assert (refused.exit_code, "helper.py" in refused.stderr, mark.exists()) == (2, True, False)
     cavetrio.open_sandbox_sync(app / "tools.py", policy=policy).close()
     assert mark.exists()
 
@@ -175,14 +176,15 @@ def test_workers_cannot_change_the_lock(build, copy):
         ]
 
 
-def test_a_failed_gate_exits_2_and_writes_nothing(build, copy, monkeypatch):
+def test_a_failed_gate_exits_2_and_writes_nothing(copy, monkeypatch):
     def breached(*_):
         raise rig.Breach("it got out")
 
     monkeypatch.setattr(probes, "PROBES", [("P2", "a probe", breached)])
     before = {path: path.read_bytes() for path in copy.glob("*.*")}
-    built = build(copy, "tools.py")
-    assert (built.exit_code, "cave_sandbox_conformance_failed" in built.output) == (2, True)
+    monkeypatch.chdir(copy)
+    built = cli_here("build", "tools.py")
+    assert (built.exit_code, "cave_sandbox_conformance_failed" in built.stderr) == (2, True)
     assert {path: path.read_bytes() for path in copy.glob("*.*")} == before
 
 

@@ -146,26 +146,6 @@ def test_the_standard_library(box, name):
     assert snippet(box, SNIPPETS[name]).stderr == b""
 
 
-def test_process_pools_work_where_subprocesses_may_start(tmp_path):
-    source = """
-        import multiprocessing
-        from concurrent.futures import ProcessPoolExecutor
-        from cavetrio import tool
-
-        def square(n):
-            return n * n
-
-        @tool
-        def squares(method: str):
-            with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
-                return list(pool.map(square, range(4)))
-    """
-    write_files(tmp_path, {"tools.py": source})
-    with cavetrio.open_sandbox_sync(tmp_path / "tools.py", policy={"subprocesses": True}) as box:
-        for method in ("fork", "spawn"):
-            assert box.call("squares", {"method": method}).value == [0, 1, 4, 9]
-
-
 @pytest.fixture(scope="module")
 def data_box(tmp_path_factory):
     folder = write_files(tmp_path_factory.mktemp("data"), {"tools.py": LIBRARIES})

@@ -4,7 +4,11 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.sandbox.environments import CHECKOUT, make_environment, snippet_with
+
+pytestmark = pytest.mark.host_only
 
 
 def test_the_wheel_is_pure_and_works_with_its_presets(tmp_path, snippet_entry):

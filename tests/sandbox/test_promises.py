@@ -53,8 +53,8 @@ def has_visitor(listener, seconds=0):
     return bool(select.select([listener], [], [], seconds)[0])
 
 
-@pytest.fixture(scope="module", params=["trio", "asyncio"])
-def host(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def host(loop, tmp_path_factory):
     """A sandbox that is open under one event loop, with a host's secrets all around it."""
     top = tmp_path_factory.mktemp("p")
     attempts = ATTEMPTS.format(top=top)
@@ -70,7 +70,7 @@ def host(request, tmp_path_factory):
         pytest.MonkeyPatch.context() as patch,
         listening(socket.AF_INET, ("127.0.0.1", 0)) as listed,
         open(top / "outside/file.txt") as held,
-        start_blocking_portal(request.param) as portal,
+        start_blocking_portal(loop) as portal,
     ):
         patch.setenv("HOME", str(top / "home"))
         patch.setenv("HOST_SECRET", SECRET)
@@ -525,17 +525,11 @@ ssl.RAND_bytes(1), tempfile.mktemp(dir="."), random.gauss(0, 1), numpy.random.no
 """
 
 
-def test_p5_calls_share_no_random_state(run_async, tmp_path):
-    write_files(tmp_path, {"tools.py": DRAWS, "warmed.py": WARMED})
-
-    async def draw():
-        async with cavetrio.open_sandbox(
-            tmp_path / "tools.py", policy={"sources": {"preload": ["warmed"]}}
-        ) as box:
-            assert (await box.call("seeded")).value == (await box.call("seeded")).value
-            return [(await box.call("draw")).value for _ in range(ROUNDS)]
-
-    draws = run_async(draw)
+def test_p5_calls_share_no_random_state(tmp_path):
+    entry = write_files(tmp_path, {"tools.py": DRAWS, "warmed.py": WARMED}) / "tools.py"
+    with cavetrio.open_sandbox_sync(entry, policy={"sources": {"preload": ["warmed"]}}) as box:
+        assert box.call("seeded").value == box.call("seeded").value
+        draws = [box.call("draw").value for _ in range(ROUNDS)]
     assert [name for name in draws[0] if len({each[name] for each in draws}) < ROUNDS] == []
 
 

@@ -48,6 +48,7 @@ def interrupt(python, code=""):
             pass
 
 
+@pytest.mark.host_only
 def test_the_pages_examples_run(tmp_path):
     run_examples("sessions.md", tmp_path)
 
@@ -218,6 +219,7 @@ def test_a_timeout_at_any_moment_either_keeps_the_step_or_undoes_it(python):
     assert kept < 39
 
 
+@pytest.mark.host_only
 def test_a_step_that_finished_while_its_cancelled_caller_was_stalled_is_undone():
     import asyncio
 
@@ -237,6 +239,7 @@ def test_a_step_that_finished_while_its_cancelled_caller_was_stalled_is_undone()
     asyncio.run(main())
 
 
+@pytest.mark.host_only
 def test_steps_that_wait_for_their_turn_hold_no_slot_and_end_with_the_session(run_async, marker):
     async def main():
         codes = []

@@ -58,6 +58,7 @@ def test_every_kind_of_import_works_and_nothing_else_is_staged(tmp_path):
         assert snippet(box, READABLE, given={"paths": paths}).value == []
 
 
+@pytest.mark.host_only
 def test_an_edit_takes_effect_in_the_next_sandbox(tmp_path):
     write_files(tmp_path, {"tools.py": SNIPPET_TOOL + "def later(): import helper", "helper.py": "VALUE = 1"})
     code = "import helper; result = helper.VALUE"
@@ -79,6 +80,7 @@ def test_sources_that_the_host_removes_are_still_imported(tmp_path):
             assert snippet(box, code).value == f"{project}/space/deep/part.py"
 
 
+@pytest.mark.host_only
 def test_an_entry_named_like_a_library(tmp_path):
     write_files(tmp_path, {"calendar.py": "import calendar; assert calendar.isleap(2024)" + SNIPPET_TOOL})
     with cavetrio.open_sandbox_sync(tmp_path / "calendar.py") as box:
@@ -93,6 +95,7 @@ def test_an_entry_named_like_a_library(tmp_path):
         lambda text: f"# coding: latin-1\n{text}",
     ],
 )
+@pytest.mark.host_only
 def test_sources_as_editors_save_them(tmp_path, saved):
     text = saved("from cavetrio import tool\n@tool\ndef fail():\n    raise ValueError('é')\n")
     (folder := tmp_path / "my project é").mkdir()
@@ -144,6 +147,7 @@ def test_a_virtual_environment_inside_the_project(tmp_path, environment):
     assert snippet_with(python, "tools.py", READABLE, given={"paths": paths}, cwd=tmp_path) == paths[:1]
 
 
+@pytest.mark.host_only
 def test_an_editable_install(tmp_path):
     library = {"src/mine/__init__.py": "VALUE = 7", "src/mine/data.txt": "", ".env": "", "pyproject.toml": ""}
     write_files(tmp_path / "library", library)
@@ -190,6 +194,7 @@ def test_an_interpreter_behind_symlinks(tmp_path, snippet_entry, style):
         ("helper", "package", "cave_tool_sandbox_source_escapes_root"),
     ],
 )
+@pytest.mark.host_only
 def test_a_symlink_out_of_the_root(tmp_path, link, target, code):
     write_files(tmp_path / "outside", {"real.py": SNIPPET_TOOL, "package/__init__.py": SNIPPET_TOOL})
     (project := tmp_path / "project").mkdir()
@@ -202,6 +207,7 @@ def test_a_symlink_out_of_the_root(tmp_path, link, target, code):
         assert snippet(box, "result = 1").value == 1
 
 
+@pytest.mark.host_only
 def test_roots_that_are_refused(tmp_path):
     entry = (
         write_files(tmp_path, {"app/tools.py": "from .. import above", "above.py": "", "other/a": ""})
@@ -217,6 +223,7 @@ def test_roots_that_are_refused(tmp_path):
     cavetrio.open_sandbox_sync(entry, root=tmp_path).close()
 
 
+@pytest.mark.host_only
 def test_sources_that_have_only_the_top_folder_in_common(snippet_entry):
     cavetrio.open_sandbox_sync(snippet_entry, root="/").close()
     with pytest.raises(cavetrio.PolicyError, match="cave_sandbox_source_read_root_refused"):

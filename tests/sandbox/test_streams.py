@@ -20,6 +20,7 @@ def waiting(marker):
     return ["sh", "-c", f"sh -c 'echo begun; sleep 60; : {marker}' & wait"]
 
 
+@pytest.mark.host_only
 def test_the_pages_examples_run(tmp_path):
     run_examples("streaming.md", tmp_path)
 
@@ -77,6 +78,7 @@ def test_the_call_ends_on(run_async, marker, how):
     run_async(main)
 
 
+@pytest.mark.host_only
 def test_a_read_that_is_cancelled_loses_no_event(run_async):
     async def main():
         script = "for n in $(seq 40); do echo $n; sleep 0.001; done"
@@ -90,6 +92,7 @@ def test_a_read_that_is_cancelled_loses_no_event(run_async):
     run_async(main)
 
 
+@pytest.mark.host_only
 def test_two_readers_share_the_events_and_both_finish(run_async):
     async def main():
         kinds = []

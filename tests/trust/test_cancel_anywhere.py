@@ -9,7 +9,9 @@ import cavetrio
 from tests.trust.harness import EFFORT, holdings
 
 HOSTS = ["trio", "asyncio", "asyncio, repeatedly"]
-hosts = pytest.mark.parametrize("host", HOSTS)
+hosts = pytest.mark.parametrize(
+    "host", [HOSTS[0], *(pytest.param(each, marks=pytest.mark.host_only) for each in HOSTS[1:])]
+)
 
 
 def run(host, main):

@@ -17,6 +17,7 @@ from cavetrio.wire.frames import BrokenFrame, FrameReader, OversizedFrame, frame
 from tests.support import snippet, write_files
 from tests.trust.harness import EFFORT
 
+pytestmark = pytest.mark.host_only
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50 * EFFORT)
 FAILURE = {"code": None, "exception": "E", "message": "m", "traceback": "t", "paths": [[13, "/etc/x"]]}
 STEP = {"text": "1", "displays": [{"text/plain": "1"}], "value": 1, "cut": []}
