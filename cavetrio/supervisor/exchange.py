@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import fcntl
-import gc
-import marshal
 import os
 import reprlib
-import socket
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import trio
 
 from ..errors import SandboxError
-from ..linux.processes import Descriptor
-from ..wire import codec, packets
-from ..wire.frames import HEADER, BrokenFrame, OversizedFrame
+from ..wire import codec
+from ..wire.frames import BrokenFrame, OversizedFrame
 from . import denials, endings
 from .cell import Cell, CellGone
 from .gate import Gate
 from .job import Job
+from .outbox import LARGEST_PIPE, USUAL_PIPE, Outbox, widen
 from .result import Event, Progress
 from .transcript import Stream, Transcript
 
-_READ_SIZE = 1 << 16
-_LARGEST_PIPE = 1 << 20
 _MESSAGES_AT_A_TIME = 1000  # more than the cell's link holds, yet a flood cannot keep us from the deadline
 _ENVELOPE = 1 << 17  # a failure's report always fits, however low the message limit
 # The frames that end a job: before the worker has said that the user's function has started, and after.
@@ -47,10 +41,9 @@ class Exchange:
         self._limits = job.lane.plan.rules.limits
         self._gate = gate
         self._frames = cell.worker.frames
-        self._nursery: trio.Nursery | None = None
+        self._outbox: Outbox | None = None
         self.has_started = False
         self._is_asking_host = False
-        self._is_sending = False
         self.reply: dict[str, Any] | None = None  # as it came: only `masked_reply` may reach the caller
         self._reply_size = 0
         self._masked: dict[str, Any] | None = None
@@ -77,12 +70,12 @@ class Exchange:
             await trio.to_thread.run_sync(self.masked_reply)
 
     async def run(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
         job, cell = self._job, self._cell
+        self._outbox = Outbox(cell.worker.channel, nursery)
         if cell.is_behind:
             await cell.catch_up()
         if job.request:
-            self._send_request(nursery)
+            self._send(lambda outbox: outbox.send_request(job))
         if job.kind != "save":
             cell.tell("begin", job.timeout)
         while not self.is_over:
@@ -122,46 +115,19 @@ class Exchange:
             elif and_cell and descriptor == self._cell.link.fileno():
                 self._read_cell()
 
-    def _send_request(self, nursery: trio.Nursery) -> None:
-        job, descriptors = self._job, self._job.descriptors
-        if job.stdin is None:
-            return self._send(job.request, nursery, descriptors)
-        reader, writer = os.pipe()
-        _stdin_pipes.add(writer)
+    def _send(self, send: Callable[[Outbox], None]) -> None:
+        assert self._outbox
         try:
-            nursery.start_soon(_feed, trio.lowlevel.FdStream(writer), job.stdin)
-            self._send(job.request, nursery, [reader, *descriptors])
-        finally:
-            os.close(reader)
-
-    def _send(self, message: dict[str, Any], nursery: trio.Nursery, descriptors: Sequence[int] = ()) -> None:
-        body = marshal.dumps(message)
-        channel, header = self._cell.worker.channel, HEADER.pack(len(body))
-        try:
-            sent = packets.send_bytes(channel, header + body[:_READ_SIZE], descriptors) - len(header)
+            send(self._outbox)
         except BlockingIOError:
             self.fault = endings.invalid_output("the worker asks without reading the answers")
-            nursery.cancel_scope.cancel()
-        except ConnectionError:
-            return  # it has died, and the template will say how
-        else:
-            if sent < len(body):
-                self._is_sending = True
-                nursery.start_soon(self._send_rest, channel, memoryview(body)[sent:])
-
-    async def _send_rest(self, channel: socket.socket, rest: memoryview) -> None:
-        with suppress(ConnectionError):
-            while rest:
-                await trio.lowlevel.wait_writable(channel)
-                with suppress(BlockingIOError):
-                    rest = rest[channel.send(rest, socket.MSG_NOSIGNAL) :]
-        self._is_sending = False
+            self._outbox.nursery.cancel_scope.cancel()
 
     def _read_channel(self) -> None:
         channel = self._cell.worker.channel
-        for _ in range(_LARGEST_PIPE // _READ_SIZE):
+        for _ in range(LARGEST_PIPE // USUAL_PIPE):
             try:
-                data = channel.recv(_READ_SIZE)
+                data = channel.recv(USUAL_PIPE)
             except BlockingIOError:
                 return None
             except ConnectionError:
@@ -170,7 +136,7 @@ class Exchange:
                 return self._cell.ignore(channel.fileno())
             self._frames.feed(data)
             self._read_frames()
-            if len(data) < _READ_SIZE or self.is_over or not self._frames.is_mid_frame:
+            if len(data) < USUAL_PIPE or self.is_over or not self._frames.is_mid_frame:
                 return None
 
     def _read_frames(self) -> None:
@@ -179,7 +145,7 @@ class Exchange:
                 not (self.reply or self.fault)
                 and (body := self._frames.next_frame(max(self._limits.message, _ENVELOPE))) is not None
             ):
-                self._on_frame(_decode(body), len(body))
+                self._on_frame(codec.decode(body), len(body))
         except OversizedFrame as error:
             self.fault = endings.result_too_large(str(error), self._limits.message)
         except (BrokenFrame, codec.Malformed, endings.BadReply) as error:
@@ -197,22 +163,21 @@ class Exchange:
             done, total = (endings.field(frame, name, int | float | None) for name in ("done", "total"))
             text = self._transcript.redact(endings.field(frame, "text", str | None))
             self._transcript.announce(Event("progress", Progress(done, total, text)))
-        elif kind == "host_call" and self._nursery and not (self._is_asking_host or self._is_sending):
+        elif kind == "host_call" and self._outbox and not (self._is_asking_host or self._outbox.is_busy):
             self._is_asking_host = True
             parts = (
                 endings.field(frame, *each) for each in (("name", str), ("args", list), ("kwargs", dict))
             )
-            self._nursery.start_soon(self._answer_host_call, *parts)
+            self._outbox.nursery.start_soon(self._answer_host_call, *parts)
         else:
             raise endings.BadReply(f"a frame of type {reprlib.repr(kind):.40} is out of place")
 
     async def _answer_host_call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> None:
-        assert self._nursery
         message = await self._job.host_functions.answer(name, arguments, keywords, self._limits.message)
         self._is_asking_host = False
         # A step may have been rolled back meanwhile, and the restored worker has asked nothing.
         if not self.is_over and self._frames is self._cell.worker.frames:
-            self._send(message, self._nursery)
+            self._send(lambda outbox: outbox.send(message))
 
     def _read_report(self) -> None:
         self._cell.worker.read_report()
@@ -228,14 +193,13 @@ class Exchange:
     def _read_output(self, pipe: int) -> None:
         stream: Stream = "stdout" if pipe == self._cell.worker.stdout else "stderr"
         with suppress(BlockingIOError):
-            data = os.read(pipe, _READ_SIZE)
+            data = os.read(pipe, USUAL_PIPE)
             if not data:
                 return self._cell.ignore(pipe)
             self._transcript.write(stream, data)
-            if len(data) == _READ_SIZE:  # there may be much more, so take it in larger pieces
-                with suppress(PermissionError):
-                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
-                self._transcript.write(stream, os.read(pipe, _LARGEST_PIPE))
+            if len(data) == USUAL_PIPE:  # there may be much more, so take it in larger pieces
+                widen(pipe)
+                self._transcript.write(stream, os.read(pipe, LARGEST_PIPE))
 
     def _read_cell(self) -> None:
         try:
@@ -259,37 +223,3 @@ class Exchange:
                 self._gate.note_refusal(target)
             else:
                 self._transcript.deny(*denials.from_keeper(self._job.lane.plan, kind, target))
-
-
-def _decode(body: bytearray) -> Any:
-    if len(body) < _ENVELOPE or not gc.isenabled():
-        return codec.decode(body)
-    gc.disable()  # it would walk the growing value again and again, and find nothing to free
-    try:
-        return codec.decode(body)
-    finally:
-        gc.enable()
-
-
-def _let_go_of_stdin_pipes() -> None:
-    """In a fork of the host, whose copy of one would keep a command waiting for the end of its input."""
-    while _stdin_pipes:
-        with Descriptor(os.devnull) as useless:
-            os.dup2(useless, _stdin_pipes.pop(), inheritable=False)
-
-
-_stdin_pipes: set[int] = set()
-os.register_at_fork(after_in_child=_let_go_of_stdin_pipes)
-
-
-async def _feed(pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
-    try:
-        if len(data) > _READ_SIZE:
-            with suppress(PermissionError):
-                fcntl.fcntl(pipe.fileno(), fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
-        await pipe.send_all(data)
-    except trio.BrokenResourceError:
-        pass  # the command has read all that it wants
-    finally:
-        _stdin_pipes.discard(pipe.fileno())
-        pipe.close()

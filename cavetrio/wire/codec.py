@@ -5,9 +5,10 @@ The JSON is Python's dialect: `NaN`, `Infinity` and `-Infinity` are written as s
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from itertools import accumulate
 from math import isfinite
 from typing import Any
@@ -21,9 +22,14 @@ MAX_DIGITS = 4300  # Python's own default: converting an integer to or from text
 
 _TOO_BIG = 10**MAX_DIGITS
 _SCALARS: frozenset[type] = frozenset({str, int, bool, type(None)})
+_CONTAINERS: frozenset[type] = frozenset({dict, list, tuple})
+_PLAIN = _SCALARS | _CONTAINERS | {float}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _CHUNK = 1 << 16
+_MANY = 32  # items, from which it pays to examine a container a level at a time
+_USUAL_DEPTH = 12
+_MOST_IN_A_LEVEL = 1 << 22  # containers that hold themselves would multiply without end
 _write = msgspec.json.Encoder().encode
 _read = msgspec.json.Decoder().decode
 
@@ -75,6 +81,8 @@ def _plain(value: Any, trusted: frozenset[type], parents: set[int], depth: int) 
             return value
         if kind is float or kind in _SCALARS:
             return _scalar(value)
+    elif len(value) >= _MANY and trusted and depth < MAX_DEPTH - _USUAL_DEPTH and _is_plain(value):
+        return value
     identity = id(value)
     if identity in parents:
         raise Unsendable(f"is a {kind.__name__} that contains itself")
@@ -106,6 +114,30 @@ def _plain(value: Any, trusted: frozenset[type], parents: set[int], depth: int) 
         raise Unsendable(error.problem, (step, *error.path)) from None
     parents.remove(identity)
     return result
+
+
+def _is_plain(container: Any) -> bool:
+    """Whether `_plain` would change nothing. It takes a whole level at a time, so that its loops run in C."""
+    level = [container]
+    for _ in range(_USUAL_DEPTH):
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN:
+            return False
+        if float in kinds and not all(map(isfinite, _only({float}, level, kinds))):
+            return False
+        if not kinds & _CONTAINERS:
+            return True
+        containers = _only(_CONTAINERS, level, kinds)
+        if (count := sum(map(len, containers))) > _MOST_IN_A_LEVEL:
+            return False
+        # A dict's keys are among its referents unless all of them are plain strings.
+        if len(level := gc.get_referents(*containers)) != count:
+            return False
+    return False
+
+
+def _only(wanted: Set[type], items: list[Any], kinds: set[type]) -> list[Any]:
+    return items if kinds <= wanted else [each for each in items if type(each) in wanted]
 
 
 def _simplify(value: object) -> Any:
@@ -161,6 +193,9 @@ def decode(data: bytes | bytearray | memoryview) -> Any:
     """Read JSON from anyone, or raise `Malformed`."""
     if len(data) > MAX_DEPTH:
         _check_depth(bytes(data))
+    # The collector would walk a large value again and again as it grows, and find nothing to free.
+    if pauses_collector := len(data) > _CHUNK and gc.isenabled():
+        gc.disable()
     try:
         try:
             return _read(data)
@@ -170,6 +205,9 @@ def decode(data: bytes | bytearray | memoryview) -> Any:
             return json.loads(str(data, "utf-8"), parse_int=None if guarded else _bounded_int)
     except (ValueError, RecursionError) as error:
         raise Malformed(f"not valid JSON: {error}") from None
+    finally:
+        if pauses_collector:
+            gc.enable()
 
 
 def _bounded_int(digits: str) -> int:

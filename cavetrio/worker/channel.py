@@ -63,7 +63,12 @@ class Channel:
                 if not (count := self._socket.recv_into(whole[have:])):
                     raise EOFError
                 have += count
-        return marshal.loads(whole[HEADER.size :]), descriptors
+        message = marshal.loads(whole[HEADER.size :])
+        if files := message.get("files"):  # so far their sizes: the contents end the frame
+            start = size - sum(files.values())
+            for name, length in files.items():
+                files[name], start = whole[start : start + length], start + length
+        return message, descriptors
 
     def send(self, body: bytes) -> None:
         if os.getpid() != self.owner:

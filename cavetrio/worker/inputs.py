@@ -25,7 +25,7 @@ def apply_inputs(request: dict[str, Any], workspace: str) -> bytes | None:
     return None
 
 
-def _write(workspace: str, name: str, content: bytes) -> None:
+def _write(workspace: str, name: str, content: memoryview) -> None:
     path = workspace
     *folders, last = name.split("/")
     for folder in folders:

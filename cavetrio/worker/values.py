@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -76,6 +77,10 @@ class Shape:
 
     def convert(self, value: Any, tried: Tried) -> Any:
         return value
+
+    def keeps_all(self, values: Collection[Any]) -> bool:
+        """Whether each fits as it is. For many values this is much quicker than converting them."""
+        return self.keeps.issuperset(map(type, values))
 
     def schema(self, definitions: Definitions) -> Schema:
         return {}
@@ -176,7 +181,7 @@ class Array(Shape):
         if isinstance(items, list) and not self.least <= len(value) <= len(items):
             count = len(items) if self.least == len(items) else f"{self.least} to {len(items)}"
             raise InvalidParameters(f"expected {count} items, got {len(value)}")
-        if isinstance(items, list) or not items.keeps.issuperset(map(type, value)):
+        if isinstance(items, list) or not items.keeps_all(value):
             given, value = value, []
             try:
                 for index, item in enumerate(given):
@@ -189,6 +194,11 @@ class Array(Shape):
         if self.build in (set, frozenset) and len(result) != len(value):
             raise InvalidParameters("expected items that all differ")
         return result
+
+    def keeps_all(self, values: Collection[Any]) -> bool:
+        if self.build is not list or isinstance(self.items, list) or not _are_all(list, values):
+            return False
+        return self.items.keeps_all(list(chain.from_iterable(values)))
 
     def schema(self, definitions: Definitions) -> Schema:
         schema: Schema = {"type": "array"}
@@ -213,7 +223,7 @@ class Dictionary(Shape):
     def convert(self, value: Any, tried: Tried) -> Any:
         if type(value) is not dict:
             raise mismatch(self.expected, value)
-        if str in self.keys.keeps and self.values.keeps.issuperset(map(type, value.values())):
+        if str in self.keys.keeps and self.values.keeps_all(value.values()):
             return self.build(value)
         result = {}
         for text, item in value.items():
@@ -225,6 +235,11 @@ class Dictionary(Shape):
             except InvalidParameters as error:
                 raise error.beneath(text) from None
         return self.build(result)
+
+    def keeps_all(self, values: Collection[Any]) -> bool:
+        if self.build is not dict or str not in self.keys.keeps or not _are_all(dict, values):
+            return False
+        return self.values.keeps_all(list(chain.from_iterable(map(dict.values, values))))
 
     def _key(self, text: str, tried: Tried) -> Any:
         try:
@@ -320,6 +335,10 @@ class Named(Shape):
             described = {"description": self.description} if self.description else {}
             definitions.schemas[name] = described | self.target.schema(definitions)
         return {"$ref": f"#/$defs/{definitions.names[self]}"}
+
+
+def _are_all(kind: type, values: Collection[Any]) -> bool:
+    return {kind}.issuperset(map(type, values))
 
 
 def construct(build: Callable[[Any], Any], argument: Any) -> Any:
