@@ -95,17 +95,24 @@ def prepare(options: Options) -> Setup:
 
         lock = Lock(options.lock)
         lock.check_inputs(policy, staged)
+    narrowed: dict[Rules, Rules] = {}
     if ceiling:
         from ..policy.ceiling import check_ceiling
+        from .linked_guards import with_linked_guards
 
         check_ceiling(
             policy, ceiling, [*files, *staged.code, *filter(None, [find_interpreter().environment])]
         )
+        narrowed = with_linked_guards(policy, ceiling, find_interpreter().read)
     wanted: list[tuple[Role, Rules]] = [("commands", policy.commands), ("sessions", policy.sessions)]
     wanted += [("tools", rules) for rules in (policy.base, *policy.tools.values())]
     plans = {
         (role, rules): compile_plan(
-            rules, interpreter=find_interpreter(), role=role, staged=staged, policy_files=files
+            narrowed.get(rules, rules),
+            interpreter=find_interpreter(),
+            role=role,
+            staged=staged,
+            policy_files=files,
         )
         for role, rules in dict.fromkeys(wanted)
     }
