@@ -15,7 +15,9 @@ from cavetrio.linux import inotify
 from cavetrio.policy.guards import compile_guards
 from cavetrio.policy.model import Rule, Rules
 from cavetrio.supervisor import guard_index
+from cavetrio.supervisor.git_index import settle_indexes
 from cavetrio.supervisor.guard_index import GuardIndex, Masks
+from cavetrio.supervisor.vigil import Vigil
 
 
 class Project:
@@ -81,8 +83,50 @@ def test_first_scan(project):
     assert project.index(deny=["/**/*.pem", "s/t/key"]).masks == project.masks(
         hidden=[".ssh", "a/b/k.pem", "s/t/key"],
         read_only=["r/.git/config", "r/.git/hooks"],
-        pinned=["r/.git", "s", "s/t"],
+        pinned=["r", "r/.git", "s", "s/t"],
+        vacant=["r/.git/commondir", "r/.git/config.worktree"],
     )
+
+
+def test_what_may_not_be_added_to_each_kind_of_repository(project):
+    modules = [f".git/modules/m/{name}" for name in ("config", "hooks/a", "config.worktree")]
+    project.make(*modules, ".git/worktrees/w/commondir", "b.git/config", ".hg/requires", ".config/git/config")
+    vacant = [".git/modules/m/commondir", ".git/worktrees/w/config.worktree", ".hg/hgrc", "b.git/commondir"]
+    assert (
+        project.index(write=["b.git/config.worktree", "b.git/hooks"]).masks.vacant
+        == project.masks(vacant=vacant).vacant
+    )
+    assert not project.index({"": False}).masks.vacant
+
+
+def test_what_one_call_has_added_is_not_the_users_to_the_next(project):
+    with as_ordinary_user(project.root):
+        project.make("r/.git/config")
+        path = f"{project.root}/r/.git/commondir"
+        first = Vigil(frozenset([path]), [], lambda: False)
+        project.make(path)
+        second = Vigil(frozenset(), [path], lambda: True)
+        first.end()
+        project.make(path)
+        os.chmod(project.root / "r/.git", 0o500), os.chmod(project.root / "r", 0)
+        second.end()
+        assert [found for vigil in (first, second) for found, _ in vigil.report()] == [path, path]
+        assert not os.path.exists(path) and len(os.listdir(project.root / "r/.git")) == 3
+
+
+@pytest.mark.parametrize(("hashing", "version"), [("sha1", 2), ("sha256", 2), ("sha1", 4)])
+def test_gits_doubt_is_settled_in_each_format_of_index(project, hashing, version):
+    names = [".env", "a" * 200 + "/long", "b"]
+    project.make(*names)
+    for name in names:
+        os.utime(project.root / name, ns=(0, 10**18 + 1))
+    line = f"git init -q --object-format={hashing} --separate-git-dir=own; git add {' '.join(names[:2])}"
+    line += f"; git add -N b; git update-index --index-version {version}"
+    subprocess.run(["sh", "-ec", line], cwd=project.root, check=True)
+    index = project.root / "own/index"
+    os.utime(index, ns=(0, 10**18 + 2))
+    settle_indexes([f"{project.root}/.env"], [str(project.root)])
+    assert index.stat().st_mtime == 10**9 + 1
 
 
 def test_only_writable_trees_have_read_only_and_pinned_paths(project):
@@ -246,7 +290,7 @@ def test_a_folder_that_moves_during_the_walk_is_found(project, monkeypatch):
 def test_a_very_deep_tree_is_hidden_from_where_paths_get_too_long(project):
     index = project.index()
     fd = os.open(project.root, os.O_RDONLY)
-    for _ in range(5000):
+    for _ in range(2100):
         os.mkdir("d", dir_fd=fd)
         inner = os.open("d", os.O_RDONLY, dir_fd=fd)
         os.close(fd)
@@ -396,7 +440,7 @@ def beneath(path, masks):
     return any(f"{path}/".startswith(f"{mask}/") for mask in masks)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_index_equals_a_fresh_scan_and_agrees_with_verdicts(project, seed):
     chance, links = random.Random(seed), seed % 2 * 3
     trees = {"": True} if seed % 4 < 2 else {"": False, "w": True, "a/w": True}

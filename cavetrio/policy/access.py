@@ -74,6 +74,21 @@ def explain_path(
     return Verdict(False, f"{holder!r} is granted for reading alone", grant.origin, hint)
 
 
+def explain_unseen(plan: Plan, access: Literal["read", "write"], path: str) -> Verdict:
+    """The refusal of a path that a worker cannot look up. It tells nothing of what the host has there."""
+    verdict = plan.guards.scope_at(path, False).verdict
+    return _by_written_rule(plan, access, verdict) or _explain_ungranted(plan, access, path, by_name=True)
+
+
+def first_unseen(plan: Plan, path: str, workspace: str | None) -> str | None:
+    """If the way to `path` leaves what a worker can look up, the path as it stands at that point."""
+    grants = _grants(plan, workspace)
+    for step, left in trace(path):
+        if not is_shown(plan, step, workspace) or _guard_at(plan, os.path.dirname(step), grants)[0] == "deny":
+            return os.path.normpath(os.path.join(step, *reversed(left)))
+    return None
+
+
 def is_scratch(path: str) -> bool:
     """Whether a worker's path lies in the space that is made for each call, at either isolation level."""
     return is_beneath(path, layout.SCRATCH) or f"/{layout.SCRATCH_PREFIX}" in path
@@ -116,7 +131,11 @@ def _written_refusal(plan: Plan, access: str, real: str, grants: Mapping[str, Gr
     holder = nearest(real, grants)
     if not (plan.rules.deny or plan.rules.read_only) or (holder and not grants[holder].is_from_policy):
         return None
-    guard, rule = plan.guards.verdict(real) or (None, None)
+    return _by_written_rule(plan, access, plan.guards.verdict(real))
+
+
+def _by_written_rule(plan: Plan, access: str, verdict: tuple[str, Rule] | None) -> Verdict | None:
+    guard, rule = verdict or (None, None)
     if rule and rule in (*plan.rules.deny, *plan.rules.read_only) and (guard == "deny" or access == "write"):
         return Verdict(False, f"{guard} matches it, by {rule.value!r}", rule.origin, _removal_hint(rule))
     return None

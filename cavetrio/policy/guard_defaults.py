@@ -1,5 +1,7 @@
 """What is denied or read-only unless that very path is granted. Each glob matches in any folder."""
 
+from ..wire.layout import SCRATCH_PREFIX
+
 SECRETS = {
     ".ssh": "private keys, and the keys that may log in",
     ".gnupg": "private keys",
@@ -26,6 +28,7 @@ SECRETS = {
     ".local/share/keyrings": "the desktop's passwords",
     ".bash_history": "secrets typed into commands",
     ".zsh_history": "secrets typed into commands",
+    SCRATCH_PREFIX + "[0-9a-f]" * 8: "another sandbox's scratch space",
 }
 
 # These match no folder, since `.env` is also a common name for a virtual environment.
@@ -42,23 +45,24 @@ PUBLIC_WORDS = frozenset({"example", "sample", "template", "dist"})
 # These only look like environment files: Go's settings, and the top of a virtual environment.
 PUBLIC_NAMES = frozenset({"go.env", "pyvenv.cfg", ".gitignore", ".lock", "CACHEDIR.TAG"})
 
+# Git's own folders: a work tree's or a bare one, a submodule's, and that of a worktree's submodule.
+_REPOSITORIES = ("*.git", "*.git/modules/**", "*.git/worktrees/*/modules/**")
+_RUN_BY_GIT = {
+    "hooks": "Git runs them",
+    "hooks/*": "a hook is often a link to a script in the project",
+    "config.worktree": "more of Git's configuration",
+    "commondir": "says where Git finds its configuration",
+}
+
 RUN_BY_HOST = {
     "cavetrio.lock": "says which sources and policy may run",
-    ".git/hooks": "Git runs them",
-    ".git/hooks/*": "a hook is often a link to a script in the project",
-    ".git/config": "names programs that Git runs",
-    ".git/config.worktree": "more of Git's configuration",
-    ".git/commondir": "says where Git finds its configuration",
-    ".git/modules/**/hooks": "a submodule's hooks",
-    ".git/modules/**/hooks/*": "a submodule's linked hooks",
-    ".git/modules/**/config": "a submodule's configuration",
-    ".git/**/worktrees/*/config.worktree": "a worktree's configuration",
-    ".git/**/worktrees/*/commondir": "says where a worktree finds its configuration",
-    ".git/worktrees/*/modules/**/hooks": "the hooks of a worktree's submodule",
-    ".git/worktrees/*/modules/**/config": "the configuration of a worktree's submodule",
+    **{f"{folder}/{name}": reason for folder in _REPOSITORIES for name, reason in _RUN_BY_GIT.items()},
+    "*.git/**/worktrees/*/config.worktree": "a worktree's configuration",
+    "*.git/**/worktrees/*/commondir": "says where a worktree finds its configuration",
     ".gitconfig": "names programs that Git runs",
     ".config/git/config": "names programs that Git runs",
     ".hg/hgrc": "names programs that Mercurial runs",
+    ".hg/requires": "can send Mercurial to another folder for its configuration",
     ".envrc": "direnv runs it on entering the folder",
     ".profile": "login shells run it",
     ".bashrc": "bash runs it",
@@ -79,6 +83,14 @@ RUN_BY_HOST = {
 }
 
 # These match no folder.
-POINTER_FILES = {
+FILES_RUN_BY_HOST = {
     ".git": "in a submodule or worktree, says where Git finds its hooks and configuration",
+    **{f"{folder}/config": "names programs that Git runs" for folder in _REPOSITORIES},
+}
+
+# A read-only file that shows its folder to be a repository's, and the names that may not be added beside it.
+KEPT_VACANT = {
+    "config": ("commondir", "config.worktree", "hooks"),
+    "commondir": ("config.worktree",),
+    "requires": ("hgrc",),
 }

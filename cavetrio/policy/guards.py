@@ -136,6 +136,12 @@ class Guards:
         verdict = self._judge(path, held) if held else None
         return Scope(pending, held, verdict, free, lifted=lifted is not None)
 
+    def kept_vacant(self, scope: Scope, folder: str, name: str) -> list[str]:
+        """The paths beside the guarded `name` that a call may not make, in a folder with this scope."""
+        matches = self.match(scope, folder, defaults.KEPT_VACANT.get(name, ()))
+        paths = {os.path.join(folder, each): found for each, found in matches.items()}
+        return [at for at in paths if _Kind.PROTECTED in self.enter(scope, at, at, False, paths[at]).held]
+
     def _applies(self, guard: _Guard, path: str, is_folder: bool) -> bool:
         if guard.kind in (_Kind.DENY, _Kind.READ_ONLY):
             return True
@@ -195,7 +201,7 @@ def _default_guards() -> list[_Guard]:
             (_Kind.SECRET, defaults.SECRETS, False),
             (_Kind.SECRET, defaults.ENV_FILES, True),
             (_Kind.PROTECTED, defaults.RUN_BY_HOST, False),
-            (_Kind.PROTECTED, defaults.POINTER_FILES, True),
+            (_Kind.PROTECTED, defaults.FILES_RUN_BY_HOST, True),
         )
         for glob in table
     ]

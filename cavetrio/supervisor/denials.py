@@ -3,6 +3,9 @@
 The kernel does not say which paths it refused. So when a call fails, the paths that its exception or its
 error messages name are held to the plan. Reading and writing a path that is not there fail alike, so the
 words around the complaint must tell which was meant. With no sign of a write, none is suggested.
+
+Whoever reads the denials must learn no more of the host than the tool could. So a path that the tool cannot
+look up is judged by its spelling alone.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..errors import CallRefused, SandboxError, ToolFailed
 from ..linux.pathnames import is_beneath
-from ..policy.access import exec_hint, explain_path, is_scratch, is_shown
+from ..policy.access import exec_hint, explain_path, explain_unseen, first_unseen, is_scratch
 from ..policy.plan import Plan
 from ..policy.syscalls import syscall_hint
 from ..wire import layout
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from .job import Job
 
 Denied = tuple[str, str, str]  # a kind, a target and a hint
-Deed = Literal["read", "write", "remove", None]
+Deed = Literal["read", "write", "make folder", "remove", None]
 
 _REFUSALS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 _PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
@@ -41,8 +44,9 @@ _BARE = re.compile(r"(?<= )/[^:()]*[^\s:()](?=: | \(|$)|(?<= )[^\s:()]+(?=: | \(
 _POSSIBLE_PATH = re.compile("/[^\0\ud800-\udc7f\udd00-\udfff]{0,4095}")  # a worker may send any text
 _SHELL = re.compile(r"\S*sh: ")
 _REMOVING = re.compile(r"(?<![a-z])(remov|unlink|rmdir|rmtree|renam|mov[ei]|replace\()|^(\S*/)?(rm|mv):")
+_MAKING_FOLDER = re.compile(r"(?<![a-z])(mkdir|makedirs|create directory)")
 _WRITING = re.compile(
-    r"(?<![a-z])(creat|writ|touch|mkdir|makedirs|lock|chmod|utime|truncat|symlink|save|to_csv|changing)"
+    r"(?<![a-z])(creat|writ|touch|lock|chmod|utime|truncat|symlink|save|to_csv|changing)"
     r"""|^(\S*/)?tee:|(, |open\(|mode=)['"]([wax][bt+]*|r[bt]?\+[bt]?)['"]|o_(wronly|rdwr)"""
 )
 _READING = re.compile(r"(?<![a-z])(read(?!-only)|execute|listdir|scandir)")
@@ -81,7 +85,7 @@ def from_failure(
     command = " ".join(arguments)[-_TAIL:]
     complaints += _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, command)
     for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
-        if denied := _judge(job.lane.plan, job.workspace, complaint, command):
+        if denied := _judge(job, complaint, command):
             yield denied
 
 
@@ -89,7 +93,7 @@ def _complaints_in(lines: list[str], start: str, command: str) -> Iterator[_Comp
     """Each one such as `cat: /etc/shadow: No such file or directory`."""
     for index, line in enumerate(lines):
         phrase = next((phrase for phrase in _PHRASES if phrase in line.lower()), None)
-        if phrase is None:
+        if phrase is None or (phrase == ": not found" and not _SHELL.match(line)):  # as of a URL's path
             continue
         number = _PHRASES[phrase]
         names = _QUOTED.findall(line) or [name for name in _BARE.findall(line) if name.lower() not in phrase]
@@ -123,33 +127,56 @@ def _deed_in(text: str) -> Deed:
     text = text.lower()
     if _REMOVING.search(text):
         return "remove"
+    if _MAKING_FOLDER.search(text):
+        return "make folder"
     return "write" if _WRITING.search(text) else "read" if _READING.search(text) else None
 
 
-def _judge(plan: Plan, workspace: str | None, complaint: _Complaint, command: str) -> Denied | None:
+def _judge(job: Job, complaint: _Complaint, command: str) -> Denied | None:
     number, path, deed = complaint
     if number not in _REFUSALS or not _POSSIBLE_PATH.fullmatch(path):
         return None
     path = os.path.normpath(path)
     if is_scratch(path) or is_beneath(path, "/proc"):
         return None
-    reading, exists = explain_path(plan, "read", path, workspace), os.path.exists(path)
-    if number == errno.ENOENT and reading.allowed:
-        return None  # it really is missing
-    if number in (errno.EROFS, errno.EBUSY):
-        deed = "remove" if deed == "remove" or number == errno.EBUSY else "write"
-    elif deed is None and number != errno.ENOENT and (reading.allowed or not exists):
-        deed = None if _is_closed_by_its_mode(path) else "write"
-    if deed not in ("write", "remove"):
-        return ("read", path, reading.hint) if exists and not reading.allowed else None
-    folder = os.path.dirname(path)
-    if number == errno.ENOENT and not exists and not (deed == "write" and _is_hosts_alone(folder)):
-        return None  # no grant would have helped
-    if number == errno.EROFS and os.path.isdir(path) and not is_shown(plan, path, workspace):
+    if number == errno.EBUSY:
+        deed = "remove"
+    elif number == errno.EROFS and deed in (None, "read"):
+        deed = "write"
+    plan, complaint = job.lane.plan, _Complaint(number, path, deed)
+    # At the landlock level, a tool can `stat` any path for itself.
+    if job.lane.level.name == "namespaces" and (unseen := first_unseen(plan, path, job.workspace)):
+        return _judge_unseen(plan, complaint, unseen, command)
+    return _judge_seen(plan, job.workspace, complaint)
+
+
+def _judge_unseen(plan: Plan, complaint: _Complaint, unseen: str, command: str) -> Denied | None:
+    number, path, deed = complaint
+    if is_scratch(unseen) or is_beneath(unseen, "/proc"):
+        return None
+    if deed in (None, "read"):
+        return "read", path, explain_unseen(plan, "read", unseen).hint
+    if deed == "make folder" and number == errno.EROFS:
         # `mkdir -p` stops at the first folder that the sandbox lacks, which may be as wide as /home.
-        if not (wanted := re.search(rf"""{re.escape(path)}/[^\s'";&|]+""", command)):
-            return "write", path, "list the folder that it is making, not this one, in filesystem.write"
-        path = os.path.normpath(wanted[0])
+        if not (wanted := re.search(rf"""{re.escape(path)}(/[^\s'";&|]+|(?=[\s'";&|]|$))""", command)):
+            return (
+                "write",
+                path,
+                "list the folder that it is making, which may lie deeper, in filesystem.write",
+            )
+        path = unseen = os.path.normpath(wanted[0])
+    return "write", path, explain_unseen(plan, "write", unseen).hint
+
+
+def _judge_seen(plan: Plan, workspace: str | None, complaint: _Complaint) -> Denied | None:
+    number, path, deed = complaint
+    reading, exists = explain_path(plan, "read", path, workspace), os.path.exists(path)
+    if number == errno.ENOENT and (reading.allowed or not exists):
+        return None  # it really is missing
+    if deed is None and number != errno.ENOENT and (reading.allowed or not exists):
+        deed = None if _is_closed_by_its_mode(path) else "write"
+    if deed in (None, "read"):
+        return ("read", path, reading.hint) if exists and not reading.allowed else None
     writing = explain_path(plan, "write", path, workspace, by_name=deed == "remove")
     return None if writing.allowed else ("write", path, writing.hint)
 
@@ -159,7 +186,3 @@ def _is_closed_by_its_mode(path: str) -> bool:
         return not os.stat(path).st_mode & stat.S_IRUSR
     except OSError:
         return False
-
-
-def _is_hosts_alone(folder: str) -> bool:
-    return os.path.isdir(folder) and folder not in layout.SHARED_FOLDERS

@@ -29,6 +29,7 @@ class Masks:
     read_only: tuple[str, ...] = ()
     pinned: tuple[str, ...] = ()  # folders and symlinks that must not be renamed or removed
     writable: tuple[str, ...] = ()  # write grants that lift a default inside a `read_only` folder
+    vacant: tuple[str, ...] = ()  # these are missing, and must not be made
 
 
 class GuardIndex:
@@ -181,7 +182,8 @@ def _moves_folder(mask: int) -> bool:
 def _outermost(walk: Walk) -> tuple[Masks, list[str]]:
     """The masks, without those that another makes needless, and all their paths."""
     wanted: dict[Mark, set[str]] = {"hidden": set(), "read_only": set(), "writable": set(), "pinned": set()}
-    pins = wanted["pinned"]
+    pins, vacant = wanted["pinned"], walk.vacancies()
+    pins.update(*map(ancestors, vacant))  # these are known by their paths alone
     for entry, mark in walk.marks.items():
         if mark != "pinned" or isinstance(entry, Link) or entry.listed:
             wanted[mark].add(entry.path)
@@ -207,5 +209,7 @@ def _outermost(walk: Walk) -> tuple[Masks, list[str]]:
     def having(mark: Mark) -> tuple[str, ...]:
         return tuple(path for path in kept if kept[path] == mark)
 
-    masks = Masks(having("hidden"), having("read_only"), tuple(pinned), having("writable"))
+    masks = Masks(
+        having("hidden"), having("read_only"), tuple(pinned), having("writable"), tuple(sorted(vacant))
+    )
     return masks, [*kept, *pinned]

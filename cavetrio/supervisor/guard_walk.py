@@ -136,6 +136,16 @@ class Walk:
     def is_writable(self, path: str) -> bool:
         return any(self._trees.get(folder) for folder in lineage(path))
 
+    def vacancies(self) -> set[str]:
+        """The missing paths in writable repositories that the host would run."""
+        return {
+            path
+            for entry in self.marks
+            if (folder := entry.parent) and folder.writable and not folder.scope.verdict
+            for path in self._guards.kept_vacant(folder.scope, folder.path, os.path.basename(entry.path))
+            if path not in folder.children
+        }
+
     def stale(self) -> list[Entry]:
         """The entries to redo although no event says so."""
         moved = [link for link, seen in self._probes.items() if any(_probe(at) != seen[at] for at in seen)]

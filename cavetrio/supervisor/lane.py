@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from ..egress import Egress
     from ..wire.blueprint import BindMode, Blueprint, Level
     from .guard_index import Masks
+    from .transcript import Transcript
+    from .vigil import Vigil
 
 _TRUST_BUNDLE = "/etc/cavetrio-trust.pem"
 _CHILDREN = "/proc/thread-self/children"
@@ -33,6 +35,8 @@ _MOST_WORKSPACES = 16
 _MOST_TRIES = 50
 _PAUSES = (0, 0.01, 0.03, 0.1, 0.3, 1.0)  # seconds between tries, in which a dying keeper can finish
 
+Borrow = Callable[[], Awaitable[int]]
+
 
 @attrs.define
 class _Place:
@@ -40,7 +44,9 @@ class _Place:
 
     watch: Watch | None
     masks: list[Masks] = attrs.Factory(list)
-    pools: dict[bool, Pool] = attrs.Factory(dict)  # by whether their workers must import late
+    vacant: frozenset[str] = frozenset()  # of all the masks
+    # By the session whose scratch space they borrow, or else by whether their workers must import late.
+    pools: dict[Borrow | bool, Pool] = attrs.Factory(dict)
     visitors: int = 0
 
     def close_pools(self) -> None:
@@ -78,7 +84,7 @@ class Lane:
         observer: Observer | None,
     ) -> None:
         self.plan = plan
-        self._level = level
+        self.level = level
         self.changes_host_files = any(writable for _, writable in plan.trees)
         self._nursery = nursery
         self._most_cells = most_cells
@@ -87,6 +93,7 @@ class Lane:
         self._grants = Watch(plan.guards, plan.trees, nursery) if plan.trees else None
         self._places: dict[str | None, _Place] = {}  # the least recently used first
         self._start: _Start | None = None
+        self._vigils: dict[Cell, Vigil] = {}
 
     @property
     def egress(self) -> Egress:
@@ -109,7 +116,7 @@ class Lane:
         return start.keeper
 
     async def take(
-        self, workspace: str | None, *, imports_late: bool, borrow: Callable[[], Awaitable[int]] | None = None
+        self, workspace: str | None, *, imports_late: bool, borrow: Borrow | None = None
     ) -> tuple[Pool, Cell]:
         """A cell whose view is right as of now, and the pool to release it to."""
         for pause in _PAUSES:
@@ -119,8 +126,14 @@ class Lane:
                 await trio.sleep(pause)
         return await self._take(workspace, imports_late, borrow)
 
+    def give_back(self, borrow: Borrow) -> None:
+        """Close the cell that was kept for a session's next command."""
+        for place in self._places.values():
+            if pool := place.pools.pop(borrow, None):
+                pool.close()
+
     async def _take(
-        self, workspace: str | None, imports_late: bool, borrow: Callable[[], Awaitable[int]] | None
+        self, workspace: str | None, imports_late: bool, borrow: Borrow | None
     ) -> tuple[Pool, Cell]:
         place = self._visit(workspace)
         try:
@@ -129,18 +142,20 @@ class Lane:
                 masks = await self._current_masks(place)
                 if self._start is None or self._start.keeper is not keeper:
                     continue  # it died while we waited
-                if borrow or (pool := place.pools.get(imports_late)) is None:
+                needs_vigil = bool(place.vacant) and self.level.name == "namespaces"
+                imports_late |= needs_vigil  # a vigil does not cover the time before the call
+                key = borrow or imports_late
+                if (pool := place.pools.get(key)) is None or pool.is_closed:
                     view = make_view(masks, (workspace, self._workspace_mode) if workspace else None)
                     borrowed = await borrow() if borrow else None
                     pool = Pool(keeper, view, self._nursery, imports_late=imports_late, borrowed=borrowed)
-                    if not borrow:
-                        place.pools[imports_late] = pool
-                try:
-                    if cell := await self._take_from(pool, place, masks):
-                        return pool, cell
-                finally:
-                    if borrow:
-                        pool.close()
+                    place.pools[key] = pool
+                    if place.masks is not masks or self._start is None or self._start.keeper is not keeper:
+                        pool.close()  # it went out of date during the borrowing
+                if cell := await self._take_from(pool, place, masks):
+                    if needs_vigil:
+                        self._vigils[cell] = self._begin_vigil(place)
+                    return pool, cell
         finally:
             place.visitors -= 1
         message = (
@@ -164,16 +179,30 @@ class Lane:
         finally:
             if not is_right:
                 pool.close()
-                place.pools = {key: each for key, each in place.pools.items() if each is not pool}
                 pool.release(cell)
         return cell if is_right else None
+
+    def _begin_vigil(self, place: _Place) -> Vigil:
+        from .vigil import Vigil
+
+        masks, watches = place.masks, list(filter(None, (self._grants, place.watch)))
+        guarded = (path for each in masks for path in (*each.hidden, *each.read_only, *each.pinned))
+        return Vigil(place.vacant, guarded, lambda: all(map(Watch.still_has, watches, masks)))
+
+    def set_aside(self, cell: Cell, transcript: Transcript | None, *, has_ended: bool) -> None:
+        """Undo, and report, what the cell's call or session has added to a repository for the host to run."""
+        if vigil := (self._vigils.pop(cell, None) if has_ended else self._vigils.get(cell)):
+            (vigil.end if has_ended else vigil.check)()
+            for path, hint in vigil.report():
+                if transcript:
+                    transcript.deny("write", path, hint)
 
     async def _current_masks(self, place: _Place) -> list[Masks]:
         """The same list for as long as nothing has changed."""
         masks = [await watch.masks() for watch in (self._grants, place.watch) if watch]
         if len(masks) != len(place.masks) or not all(map(operator.is_, masks, place.masks)):
             place.close_pools()
-            place.masks = masks
+            place.masks, place.vacant = masks, frozenset(path for each in masks for path in each.vacant)
         return place.masks
 
     @property
@@ -202,19 +231,19 @@ class Lane:
         try:
             retries = 3
             while True:
-                level, keeper = self._level.name, keeper or Keeper()
+                level, keeper = self.level.name, keeper or Keeper()
                 try:
                     await self._start_template(keeper, level)
                     break
                 except IsolationError as error:
-                    self._level.rule_out(level, error)
+                    self.level.rule_out(level, error)
                 except endings.Passing:
                     if not (retries := retries - 1):
                         raise
                 failed, keeper = keeper, None
                 await failed.aclose()
             start.keeper = keeper
-            self._level.settle()
+            self.level.settle()
             start.done.set()
             await start.keeper.wait()
         except SandboxError as error:
@@ -225,8 +254,11 @@ class Lane:
             self._start = None
             for place in self._places.values():
                 place.close_pools()
+            vigils = list(self._vigils.values())
             if keeper:
                 await keeper.aclose()
+            for vigil in vigils:  # of the sessions that were still open
+                vigil.end()
             start.done.set()
 
     async def _start_template(self, keeper: Keeper, level: Level) -> None:

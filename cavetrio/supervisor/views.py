@@ -22,8 +22,11 @@ class Watch:
         from .guard_index import GuardIndex  # a policy that grants nothing never needs it
 
         self._index = GuardIndex(guards, trees)
+        self._trees = dict(trees)
+        self._settled: Masks | None = None
         self._nursery = nursery
         self._refreshing: _Refresh | None = None
+        self._is_closed = False
 
     async def masks(self) -> Masks:
         """As of now."""
@@ -40,16 +43,31 @@ class Watch:
             raise refresh.outcome
         return refresh.outcome
 
+    def still_has(self, masks: Masks) -> bool:
+        """False also where it would take time to tell."""
+        is_idle = not (self._refreshing or self._is_closed)
+        return is_idle and self._index.is_current() and self._index.masks is masks
+
     async def _refresh(self, refresh: _Refresh) -> None:
         try:
-            await trio.to_thread.run_sync(self._index.refresh, abandon_on_cancel=True)
-            refresh.outcome = self._index.masks
+            refresh.outcome = await trio.to_thread.run_sync(self._catch_up, abandon_on_cancel=True)
         except Exception as error:
             refresh.outcome = error
         self._refreshing = None
         refresh.done.set()
 
+    def _catch_up(self) -> Masks:
+        self._index.refresh()
+        masks = self._index.masks
+        if masks.hidden and masks is not self._settled:
+            from .git_index import settle_indexes
+
+            settle_indexes(masks.hidden, self._trees)
+            self._settled = masks
+        return masks
+
     def close(self) -> None:
+        self._is_closed = True
         # Removing the watches of a large tree takes tens of milliseconds.
         trio.lowlevel.start_thread_soon(self._index.close, lambda _: None)
 
@@ -69,4 +87,5 @@ def make_view(masks: list[Masks], workspace: tuple[str, BindMode] | None) -> Vie
         "read_only": sorted({path for each in masks for path in each.read_only}),
         "writable": sorted({path for each in masks for path in each.writable}),
         "pinned": sorted({path for each in masks for path in each.pinned}),
+        "vacant": sorted({path for each in masks for path in each.vacant}),
     }

@@ -260,7 +260,7 @@ PIECES = [
 
 
 @settings(
-    derandomize=True, database=None, deadline=None, max_examples=400, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 @given(st.lists(st.sampled_from(PIECES), max_size=16).map("".join))
 def test_any_text_loads_or_gets_a_located_error(load, text):

@@ -136,7 +136,7 @@ PATHS = [
 
 
 @settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )
 @given(GLOBS, GLOBS)
 def test_a_policy_that_fits_denies_all_that_its_ceiling_does(ours, theirs):

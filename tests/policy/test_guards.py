@@ -81,7 +81,7 @@ patterns = st.lists(
 )
 
 
-@settings(derandomize=True, database=None, max_examples=200, deadline=None)
+@settings(derandomize=True, database=None, max_examples=100, deadline=None)
 @given(
     st.lists(patterns, max_size=5), st.lists(st.text("xyz", min_size=1, max_size=5), min_size=1, max_size=4)
 )

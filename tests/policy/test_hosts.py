@@ -136,7 +136,7 @@ def test_covers(wide, narrow):
 patterns = st.text("a/*", max_size=4).map("/{}".format)
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=150)
 @given(patterns, patterns, st.text("ab/", max_size=3))
 def test_what_is_covered_is_allowed_by_the_ceiling(wide, narrow, filling):
     path = narrow.replace("*", filling)

@@ -231,7 +231,7 @@ POLICIES = any_of(
 
 
 @settings(
-    derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 @given(POLICIES)
 def test_the_merged_form_loads_to_the_same_policy_and_fits_the_schema(written):

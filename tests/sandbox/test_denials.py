@@ -1,5 +1,6 @@
 """A call that the policy stops says what was refused, and the hint makes it pass."""
 
+import functools
 import socket
 
 import pytest
@@ -63,6 +64,27 @@ def dial(port: int):
 def notify():
     pass
 """
+# How a path is used, what its folder is granted for, and the kind of denial.
+PATHS = [
+    ("read", "data/in file", None, "read"),
+    ("read_text", "link/in file", None, "read"),
+    ("wrapped", "data", None, "read"),
+    ("read", "data/.env", "read", "read"),
+    ("read", "data/.ssh/id", "read", "read"),
+    ("store", "data/new", None, "write"),
+    ("write_text", "data/in file", None, "write"),
+    ("store", "data/new", "read", "write"),
+    ("store", "data/.bashrc", "write", "write"),
+    ("remove", "data/in file", "read", "write"),
+    ("cat {}", "data/in file", None, "read"),
+    ("{}", "data/run", None, "read"),
+    ("python3 -ISc \"open({}, 'w')\"", "data/new", "read", "write"),
+    ("echo > {}", "data/new", None, "write"),
+    ('bash -c "echo > {}"', "data/new", None, "write"),
+    ("touch {}", "data/new", None, "write"),
+    ("mkdir {}", "data/new", "read", "write"),
+    ("rm {}", "data/in file", "read", "write"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -70,19 +92,34 @@ def entry(tmp_path_factory):
     return write_files(tmp_path_factory.mktemp("denials"), {"tools.py": TOOLS}) / "tools.py"
 
 
+def make_host(folder):
+    files = {"data/in file": "text", "data/.env": "key", "data/.ssh/id": "", "data/.bashrc": ""}
+    write_files(folder, files | {"data/run": "#!/bin/sh\n"})
+    (folder / "data/run").chmod(0o755)
+    (folder / "link").symlink_to("data")
+    return folder
+
+
 @pytest.fixture(scope="module")
-def strict(entry):
-    with open_sandbox_sync(entry) as box:
+def hosts(tmp_path_factory):
+    """A folder for each case, so that one sandbox can serve them all."""
+    base = tmp_path_factory.mktemp("hosts")
+    names = [*PATHS, "program", "outside", "granted", "denied"]
+    return {name: make_host(base / str(number)) for number, name in enumerate(names)}
+
+
+@pytest.fixture(scope="module")
+def policy(hosts):
+    rules = {"read": [str(hosts["granted"])], "write": [], "deny": [f"{hosts['denied']}/data"]}
+    for case in filter(lambda case: case[2], PATHS):
+        rules[case[2]].append(f"{hosts[case]}/data")
+    return {"filesystem": rules}
+
+
+@pytest.fixture(scope="module")
+def box(entry, policy):
+    with open_sandbox_sync(entry, policy=policy) as box:
         yield box
-
-
-@pytest.fixture
-def host(tmp_path):
-    files = {"data/in file": "text", "data/.env": "key", "data/.bashrc": "", "data/run": "#!/bin/sh\n"}
-    write_files(tmp_path, files)
-    (tmp_path / "data/run").chmod(0o755)
-    (tmp_path / "link").symlink_to("data")
-    return tmp_path
 
 
 def merged(policy, more):
@@ -101,91 +138,71 @@ def attempt(box, work):
     return not result.exit_code, result.denials
 
 
-def follow_hint(entry, strict, policy, work):
-    """Fails under the policy with one denial, which it returns, and passes once the hint is added."""
-    if policy:
-        with open_sandbox_sync(entry, policy=policy) as box:
-            passed, denials = attempt(box, work)
-    else:
-        passed, denials = attempt(strict, work)
-    assert not passed and len(denials) == 1, denials
-    hint = YAML(typ="safe").load(denials[0].hint.removeprefix("add "))
-    with open_sandbox_sync(entry, policy=merged(policy, hint)) as box:
-        assert attempt(box, work) == (True, ())
-    return denials[0]
+def follow_hints(entry, box, policy, works):
+    """Each fails in `box` with one denial, which is returned, and passes once the hints are added."""
+    outcomes = [attempt(box, work) for work in works]
+    assert [(passed, len(denials)) for passed, denials in outcomes] == [(False, 1)] * len(works), outcomes
+    hints = (YAML(typ="safe").load(denials[0].hint.removeprefix("add ")) for _, denials in outcomes)
+    with open_sandbox_sync(entry, policy=functools.reduce(merged, hints, policy)) as wider:
+        assert [attempt(wider, work) for work in works] == [(True, ())] * len(works)
+    return [denials[0] for _, denials in outcomes]
 
 
 def work_on(how, path):
     return ["sh", "-c", how.format(f"'{path}'")] if "{}" in how else (how, {"path": str(path)})
 
 
-@pytest.mark.parametrize(
-    ("how", "name", "granted", "kind"),
-    [
-        ("read", "data/in file", None, "read"),
-        ("read_text", "link/in file", None, "read"),
-        ("wrapped", "data", None, "read"),
-        ("read", "data/.env", "read", "read"),
-        ("store", "data/new", None, "write"),
-        ("write_text", "data/in file", None, "write"),
-        ("store", "data/new", "read", "write"),
-        ("store", "data/.bashrc", "write", "write"),
-        ("remove", "data/in file", "read", "write"),
-        ("cat {}", "data/in file", None, "read"),
-        ("{}", "data/run", None, "read"),
-        ("python3 -c \"open({}, 'w')\"", "data/new", "read", "write"),
-        ("echo > {}", "data/new", None, "write"),
-        ('bash -c "echo > {}"', "data/new", None, "write"),
-        ("touch {}", "data/new", None, "write"),
-        ("rm {}", "data/in file", "read", "write"),
-    ],
-)
-def test_the_hint_for_a_path_works(entry, strict, host, how, name, granted, kind):
-    policy = {"filesystem": {granted: [str(host / "data")]}} if granted else {}
-    denial = follow_hint(entry, strict, policy, work_on(how, host / name))
-    assert (denial.kind, denial.target) == (kind, str(host / name))
+def test_the_hints_for_paths_work(entry, box, policy, hosts):
+    works = [work_on(case[0], hosts[case] / case[1]) for case in PATHS]
+    denials = follow_hints(entry, box, policy, [*works, [f"{hosts['program']}/data/run"]])
+    expected = [(case[3], str(hosts[case] / case[1])) for case in PATHS]
+    assert [(each.kind, each.target) for each in denials] == [
+        *expected,
+        ("read", f"{hosts['program']}/data/run"),
+    ]
 
 
-def test_a_command_outside_the_grants(entry, strict, host):
-    assert follow_hint(entry, strict, {}, [str(host / "data/run")]).kind == "read"
-
-
-def test_the_hint_for_a_program_works(entry, strict):
-    assert follow_hint(entry, strict, {}, ("start", {"path": "true"})).kind == "exec"
-    listed = {"subprocesses": ["env"]}
-    assert follow_hint(entry, strict, listed, ("start", {"path": "true"})).hint == 'subprocesses: ["true"]'
-    assert follow_hint(entry, strict, listed, ["env", "true"]).hint == 'commands: {subprocesses: ["true"]}'
-
-
-def test_the_hint_for_a_system_call_works(entry, strict):
-    denial = follow_hint(entry, strict, {}, ("tune",))
-    assert (denial.kind, denial.target) == ("syscall", "personality")
-
-
-def test_the_hint_for_a_destination_works(entry, strict):
+def test_the_hints_for_a_process_a_system_call_and_a_destination_work(entry, box):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        denial = follow_hint(entry, strict, {}, ("dial", {"port": port}))
-    assert (denial.kind, denial.target) == ("network", f"127.0.0.1:{port}")
+        works = [("start", {"path": "true"}), ("tune",), ("dial", {"port": port})]
+        started, *others = follow_hints(entry, box, {}, works)
+    assert started.kind == "exec"
+    assert [(each.kind, each.target) for each in others] == [
+        ("syscall", "personality"),
+        ("network", f"127.0.0.1:{port}"),
+    ]
 
 
-def test_the_hints_for_side_effects_work(entry, strict, host):
-    frozen = {"side_effects": False}
-    granted = frozen | {"filesystem": {"write": [str(host)]}}
-    assert follow_hint(entry, strict, granted, work_on("store", host / "new")).hint == "side_effects: true"
-    assert follow_hint(entry, strict, frozen, work_on("touch {}", host / "data/new")).kind == "write"
-    with open_sandbox_sync(entry, policy=frozen) as box, pytest.raises(CallRefused) as refusal:
-        box.call("notify")
+@pytest.mark.host_only
+def test_the_hint_for_an_unlisted_program_works(entry):
+    listed = {"subprocesses": ["env"]}
+    with open_sandbox_sync(entry, policy=listed) as box:
+        assert attempt(box, ("start", {"path": "true"}))[1][0].hint == 'subprocesses: ["true"]'
+        [denial] = follow_hints(None, box, listed, [["env", "true"]])
+    assert denial.hint == 'commands: {subprocesses: ["true"]}'
+
+
+@pytest.mark.host_only
+def test_the_hints_for_side_effects_work(entry, tmp_path):
+    write_files(tmp_path, {"granted/old": "", "other/old": ""})
+    frozen = {"side_effects": False, "filesystem": {"write": [f"{tmp_path}/granted"]}}
+    with open_sandbox_sync(entry, policy=frozen) as box:
+        assert attempt(box, work_on("store", tmp_path / "granted/new"))[1][0].hint == "side_effects: true"
+        assert (
+            follow_hints(None, box, frozen, [work_on("touch {}", tmp_path / "other/new")])[0].kind == "write"
+        )
+        with pytest.raises(CallRefused) as refusal:
+            box.call("notify")
     hint = YAML(typ="safe").load(refusal.value.hint.removeprefix("To allow it: "))
     with open_sandbox_sync(entry, policy=frozen | hint) as box:
         box.call("notify")
 
 
-def test_a_written_rule_is_named_since_no_grant_lifts_it(entry, host):
-    policy = write_files(host, {"policy.yaml": "filesystem:\n  deny: [data]\n"}) / "policy.yaml"
-    with open_sandbox_sync(entry, policy=policy) as box, pytest.raises(ToolFailed) as failure:
-        box.call("read", {"path": str(host / "data/run")})
-    assert "remove or narrow the rule" in failure.value.hint and "policy.yaml:2:10" in failure.value.hint
+def test_a_written_rule_is_named_since_no_grant_lifts_it(box, hosts):
+    with pytest.raises(ToolFailed) as failure:
+        box.call("read", {"path": f"{hosts['denied']}/data/run"})
+    assert f"remove or narrow the rule '{hosts['denied']}/data', at " in failure.value.hint
 
 
 @pytest.mark.parametrize(
@@ -193,26 +210,47 @@ def test_a_written_rule_is_named_since_no_grant_lifts_it(entry, host):
     [
         ("read", "data/missing"),
         ("read_text", "missing/too"),
-        ("remove", "data/missing"),
         ("store", "missing/new"),
         ("cat {}", "data/missing"),
         ("cat < {}", "data/missing"),
         ("ls {}", "data/writer.lock"),
         ("rm {}", "data/missing"),
-        ("echo {} is fine >&2; exit 1", "data/run"),
+        ("echo {} is fine >&2; echo GET /api/users: not found >&2; exit 1", "../outside"),
         ("cat missing; touch own; chmod 0 own; cat own # {}", "data"),
     ],
 )
-def test_what_no_grant_would_help_is_not_a_denial(strict, host, how, name):
-    assert attempt(strict, work_on(how, host / name)) == (False, ())
+def test_what_no_grant_would_help_is_not_a_denial(box, hosts, how, name):
+    assert attempt(box, work_on(how, hosts["granted"] / name)) == (False, ())
 
 
-def test_a_name_that_no_file_could_have_is_not_a_denial(strict):
-    assert attempt(strict, ("forge",)) == (False, ())
+@pytest.mark.level("namespaces")  # elsewhere, `stat` tells it all
+@pytest.mark.parametrize(
+    "how", ["read", "store", "remove", "mkdir -p {}", "echo x: {}: Permission denied >&2; false"]
+)
+def test_a_denial_tells_no_more_of_the_host_than_the_tool_can_see(box, hosts, how):
+    def denials(path):
+        found = attempt(box, work_on(how, path))[1]
+        return [f"{each.kind} {each.target} {each.hint}".replace(str(path), "PATH") for each in found]
+
+    outside, hidden = hosts["outside"], hosts["granted"] / "data/.ssh"
+    assert denials(outside / "data") == denials(outside / "link") == denials(outside / "missing")
+    assert denials(hidden / "id") == denials(hidden / "missing")
+    assert denials(outside / "data/run") == [
+        each.replace(f"{outside}/missing", f"{outside}/data") for each in denials(outside / "missing/run")
+    ]
 
 
-def test_a_files_own_mode_is_not_a_denial(entry, host):
-    (host / "data/run").chmod(0)
-    with open_sandbox_sync(entry, policy={"filesystem": {"read": [str(host)]}, "subprocesses": True}) as box:
-        for how, name in [("read", "run"), ("cat {}", "run"), ("start", "in file"), ("{}", "in file")]:
-            assert attempt(box, work_on(how, host / "data" / name)) == (False, ()), how
+@pytest.mark.level("landlock")
+def test_a_path_that_the_tool_can_see_to_be_missing_is_not_a_denial(box, hosts):
+    for how in ("read", "remove", "cat {}"):
+        assert attempt(box, work_on(how, hosts["outside"] / "missing")) == (False, ())
+
+
+def test_a_name_that_no_file_could_have_is_not_a_denial(box):
+    assert attempt(box, ("forge",)) == (False, ())
+
+
+def test_a_files_own_mode_is_not_a_denial(box, hosts):
+    (hosts["granted"] / "data/run").chmod(0)
+    for how, name in [("read", "run"), ("cat {}", "run"), ("{}", "in file")]:
+        assert attempt(box, work_on(how, hosts["granted"] / "data" / name)) == (False, ()), how

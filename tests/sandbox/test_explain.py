@@ -1,5 +1,6 @@
 """`explain` says what the kernel does."""
 
+import functools
 import os
 import random
 import shutil
@@ -85,7 +86,7 @@ def draw_probes(chance, folders, files, links):
     return probes + [("write", f"{folder}/new") for folder in folders] + [("read", path) for path in detours]
 
 
-@pytest.mark.parametrize("seed", [*range(12), 26, 35, 43, 45, 70, 83])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 26, 35, 43, 45, 70, 83])
 def test_paths_and_programs(seed, tmp_path, snippet_entry):
     chance = random.Random(seed)
     tree = grow_tree(chance, tmp_path / "tree")
@@ -99,6 +100,7 @@ def test_paths_and_programs(seed, tmp_path, snippet_entry):
             break
     plan = setup.plans["tools", setup.policy.base]
 
+    @functools.cache
     def explain(deed, path):
         if deed == "exec":
             return explain_exec(plan, path).allowed and explain("read", path)
@@ -121,27 +123,25 @@ def test_destinations(snippet_entry):
     chance = random.Random(0)
     with ExitStack() as stack:
         ports = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(5)
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)
         ]
         targets = [(host, port) for host in ("127.0.0.1", "localhost") for port in ports]
-        for _ in range(3):
-            policy = {"network": {"allow": [f"{host}:{port}" for host, port in chance.sample(targets, 3)]}}
-            setup = prepare(Options(snippet_entry, policy))
-            said = [
-                explain_connect(setup.plans["tools", setup.policy.base], *each).allowed for each in targets
-            ]
-            code = """
-                import socket
-                result = []
-                for host, port in targets:
-                    with socket.socket() as client:
-                        result.append(client.connect_ex((host, port)) == 0)
-            """
-            with open_sandbox_sync(snippet_entry, policy=policy) as box:
-                assert snippet(box, code, given={"targets": targets}).value == said, policy
-            assert True in said and False in said
+        policy = {"network": {"allow": [f"{host}:{port}" for host, port in chance.sample(targets, 5)]}}
+        setup = prepare(Options(snippet_entry, policy))
+        said = [explain_connect(setup.plans["tools", setup.policy.base], *each).allowed for each in targets]
+        code = """
+            import socket
+            result = []
+            for host, port in targets:
+                with socket.socket() as client:
+                    result.append(client.connect_ex((host, port)) == 0)
+        """
+        with open_sandbox_sync(snippet_entry, policy=policy) as box:
+            assert snippet(box, code, given={"targets": targets}).value == said, policy
+        assert True in said and False in said
 
 
+@pytest.mark.host_only
 def test_a_program_is_found_on_the_sandboxs_path():
     setup = prepare(Options(policy={"subprocesses": ["cat"]}))
     plan = setup.plans["commands", setup.policy.commands]

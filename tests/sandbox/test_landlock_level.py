@@ -290,9 +290,10 @@ def test_closed_terminals_and_servers_do_not_count(run):
 @pytest.mark.parametrize("name", [".env", ".ssh/key", "file"])
 def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp_path, monkeypatch, name):
     write_files(tmp_path, {"a/.env": "", "a/.ssh/key": "", "a/file": ""})
-    view = {"workspace": None, "read_only": [], "writable": [], "pinned": []}
+    view = {"workspace": None, "read_only": [], "writable": [], "pinned": [], "vacant": []}
     view["hidden"] = [f"{tmp_path}/a/.env", f"{tmp_path}/a/.ssh"]
-    territory = Territory({"binds": [(str(tmp_path), "write")]}, view, [], f"{tmp_path}-skeleton")
+    blueprint = {"binds": [(str(tmp_path), "write")], "executable": []}
+    territory = Territory(blueprint, view, [], f"{tmp_path}-skeleton")
     os.rename(tmp_path / "a", tmp_path / "b")
     locate = places.locate_exactly
 
@@ -310,19 +311,27 @@ def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp
             places.Place(territory, f"{tmp_path}/b/{name}", writing=False)
 
 
-def test_a_grant_of_the_temporary_folder_does_not_show_another_sandboxs_files(
-    snippet_entry, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("level", ["landlock", "namespaces"])
+def test_a_grant_of_the_temporary_folder_does_not_reach_another_sandboxs_files(tmp_path, monkeypatch, level):
     write_files(tmp_path, {"folder/granted": ""})
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    policy = {"isolation": "landlock", "filesystem": {"read": [str(tmp_path)]}}
-    code = "import os; result = [name for _, _, names in os.walk(top) for name in names]"
-    with cavetrio.open_sandbox_sync(policy={"isolation": "landlock"}) as other, other.session() as session:
-        assert session.exec("import os; open('private', 'w').close(); os.getcwd()").value.startswith(
-            str(tmp_path)
-        )
-        with cavetrio.open_sandbox_sync(snippet_entry, policy=policy) as box:
-            assert snippet(box, code, given={"top": str(tmp_path)}).value == ["granted"]
+    policy = {"isolation": level, "filesystem": {"write": [str(tmp_path)]}}
+    search = ["sh", "-c", f"cd {tmp_path}; chmod 700 .cavetrio-*; find . -type f"]
+    with (
+        cavetrio.open_sandbox_sync(policy={"isolation": "landlock"}) as other,
+        cavetrio.open_sandbox_sync(policy=policy) as box,
+    ):
+        assert other.run(["pwd"]).stdout.startswith(bytes(tmp_path))
+        assert box.run(search).stdout == b"./folder/granted\n"
+
+
+def test_nor_does_it_reach_those_of_a_sandbox_that_opens_during_the_call(attempt, top):
+    names = f"{top}/plain/.cavetrio-0123abcd", f"{top}/plain/.cavetrio-settings"
+    try:
+        outcomes = attempt(*(f"os.mkdir({name!r}); os.chmod({name!r}, 0o700)" for name in names))
+    finally:
+        os.rmdir(names[0])
+    assert outcomes == ["EACCES", "done"]
 
 
 def test_removing_scratch_space_follows_no_symlink_that_appears_meanwhile(tmp_path, monkeypatch):

@@ -24,6 +24,10 @@ def sneak(path: str):
 @tool(effect="write")
 def save(path: str):
     open(path, "w").close()
+
+@tool(effect="write")
+def allowed(path: str):
+    save(path)
 """
 
 
@@ -33,8 +37,9 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_without_side_effects_only_the_temporary_workspace_changes(project):
+def test_without_side_effects_nothing_of_the_hosts_changes_but_by_a_tool_that_has_them(project):
     policy = {"side_effects": False, "filesystem": {"write": ["a"], "workspaces": ["b"]}}
+    policy["tools"] = {"allowed": {"side_effects": True}}
     with open_sandbox_sync("app/tools.py", policy=policy) as box:
         with pytest.raises(CallRefused, match="cave_sandbox_side_effect_denied"):
             box.call("save", {"path": "new"})
@@ -44,22 +49,11 @@ def test_without_side_effects_only_the_temporary_workspace_changes(project):
             assert box.run(["touch", path], workspace=workspace).exit_code
         assert box.call("look", {"path": "file"}, workspace="b").value[0] == "b"
         assert box.call("sneak", {"path": "new"}).files == {"new": b""}
-    assert not list(project.rglob("new"))
+        box.call("allowed", {"path": f"{project}/a/saved"})
+    assert not list(project.rglob("new")) and (project / "a/saved").exists()
 
 
-def test_one_tool_may_have_side_effects(project):
-    policy = {
-        "side_effects": False,
-        "filesystem": {"write": ["a"]},
-        "tools": {"save": {"side_effects": True}},
-    }
-    with open_sandbox_sync("app/tools.py", policy=policy) as box:
-        box.call("save", {"path": f"{project}/a/saved"})
-        with pytest.raises(ToolFailed):
-            box.call("sneak", {"path": f"{project}/a/other"})
-    assert sorted(path.name for path in (project / "a").iterdir()) == ["file", "saved"]
-
-
+@pytest.mark.host_only
 def test_a_section_adds_to_the_top_level_for_its_own_calls_alone(project):
     own = {"filesystem": {"read": ["b"]}, "env": {"ROLE": "own"}}
     policy = {"filesystem": {"read": ["a"]}, "tools": {"look": own}, "sessions": own}
@@ -75,12 +69,14 @@ def test_a_section_adds_to_the_top_level_for_its_own_calls_alone(project):
             assert python.exec(f"open({a!r}).read() + open({b!r}).read()").value == "ab"
 
 
+@pytest.mark.host_only
 def test_a_section_for_an_unknown_tool_is_refused(project):
     (project / "policy.yaml").write_text("tools:\n  lok: {subprocesses: true}\n")
     with pytest.raises(PolicyError, match=r"(?s)policy.yaml:2:3.*'lok'.*Did you mean 'look'"):
         open_sandbox_sync("app/tools.py", policy="policy.yaml").close()
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize(
     ("wider", "named"),
     [
@@ -96,6 +92,7 @@ def test_a_policy_above_the_ceiling_is_refused_before_anything_is_made(project, 
     assert refusal.value.code == "cave_sandbox_profile_exceeds_ceiling" and not (project / "made").exists()
 
 
+@pytest.mark.host_only
 def test_a_ceiling_grants_nothing(project):
     policy, ceiling = {"filesystem": {"read": ["a"]}}, {"filesystem": {"write": ["."]}}
     with open_sandbox_sync("app/tools.py", policy=policy, ceiling=ceiling) as box:

@@ -12,7 +12,7 @@ import struct
 import time
 
 from ...linux import processes
-from ...linux.pathnames import lineage
+from ...linux.pathnames import lineage, trace
 from ...linux.processes import Descriptor
 from .. import arguments
 from ..rights import SHOWN_IN_PROC
@@ -39,7 +39,7 @@ _SPLICE_NONBLOCK = 2
 class Opener:
     def __init__(self, blueprint: Blueprint, ward: Ward, places: Places) -> None:
         self._ward = ward
-        self._places = places
+        self._for_writing, self._for_reading = places, places.for_reading()
         self._skeleton = {
             *blueprint["files"],
             *(each for folder in blueprint["folders"] for each in lineage(folder)),
@@ -60,18 +60,29 @@ class Opener:
             return call.answer(errno.EACCES)  # neither to read nor to write, so Landlock would check nothing
         if flags & os.O_TRUNC and not flags & os.O_ACCMODE:
             return call.answer(errno.EACCES)  # before ABI 3, Landlock would see only a read
-        writing = bool(flags & (os.O_ACCMODE | os.O_CREAT))
-        places = self._places
         try:
             path = arguments.past_own_link(call, arguments.full_path(call, folder_index, path_index))
         except OSError as error:
-            return places.leave_to_landlock(call, error)
+            return self._places(flags).leave_to_landlock(call, error)
+        if not path.startswith("/"):
+            return call.answer(errno.ENOTDIR)  # it starts at a pipe or the like
+        return self._open_path(call, path, flags, call.arguments[mode_index] & 0o1777)
+
+    def _places(self, flags: int) -> Places:
+        return self._for_writing if flags & os.O_ACCMODE else self._for_reading
+
+    def _open_path(
+        self, call: Notification, path: str, flags: int, permissions: int, *, is_first: bool = True
+    ) -> None:
+        places, writing = self._places(flags), bool(flags & (os.O_ACCMODE | os.O_CREAT))
         plain = os.path.normpath(path)
         if plain.startswith(("/proc/", "/dev/")) and not places.is_moved(plain):
             if link := arguments.own_link(call, plain):
                 return self._open_again(call, link, flags)
             if plain.startswith("/proc/"):
-                return self._open_in_proc(call, plain, flags)
+                return self._open_in_proc(call, plain, flags, is_first)
+            if plain == "/dev/tty" and not places.trusts_landlock:
+                return self._open_terminal(call, self._controlling_terminal(call), flags)
             if plain == "/dev/ptmx" or plain in self._terminals:
                 return self._open_terminal(call, plain, flags)
         if (
@@ -86,18 +97,23 @@ class Opener:
             return call.proceed()
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         wants_folder = path.endswith("/")
+        follow = wants_folder or not (flags & os.O_NOFOLLOW or is_exclusive)
         try:
-            real = places.resolve(path, follow=wants_folder or not (flags & os.O_NOFOLLOW or is_exclusive))
+            real = places.resolve(path, follow=follow)
         except OSError as error:
             return places.leave_to_landlock(call, error)
         if not places.needs_help(plain, real, writing=writing):
             return call.proceed()
+        if is_first and follow and real != plain and (own := _way_into_proc(path)):
+            return self._open_path(
+                call, arguments.past_own_link(call, own), flags, permissions, is_first=False
+            )
         if wants_folder and flags & os.O_CREAT:
             return call.answer(errno.EISDIR)
         if not flags & os.O_CREAT:
             os.lstat(real)  # as under Landlock, a missing file is not a refusal
         with places.reach(real, writing=False) as place:
-            return self._open_place(call, place, flags, call.arguments[mode_index] & 0o1777)
+            return self._open_place(call, place, flags, permissions)
 
     def _open_place(self, call: Notification, place: Place, flags: int, permissions: int) -> None:
         try:
@@ -140,16 +156,18 @@ class Opener:
 
     def _open_again(self, call: Notification, link: str, flags: int) -> None:
         """/dev/stdout and its like, whose file may be one that we opened."""
-        places, writing = self._places, bool(flags & os.O_ACCMODE)
+        places, writing = self._places(flags), bool(flags & os.O_ACCMODE)
         with Descriptor(link) as file:
             real = path_of(file)
             if real in self._terminals:
                 return self._open_terminal(call, real, flags)
+            if real.startswith("pipe:") and not places.trusts_landlock:
+                return _hand_over(call, file, flags)
             if not real.startswith("/") or not places.needs_help(real, real, writing=writing):
                 return places.leave_to_landlock(call)
             return self._open_found(call, file, places.check_file(file, writing=writing), flags, 0o600)
 
-    def _open_in_proc(self, call: Notification, path: str, flags: int) -> None:
+    def _open_in_proc(self, call: Notification, path: str, flags: int, is_first: bool) -> None:
         """A rule on /proc would show every process of the host, and the other calls' command lines."""
         first, *rest = path.split("/")[2:]
         if first in ("self", "thread-self"):
@@ -159,15 +177,27 @@ class Opener:
             raise OSError(errno.EACCES, "not shown")
         if first not in SHOWN_IN_PROC and not first.isdigit():
             raise OSError(errno.EACCES, "not shown")
+        places, family = self._places(flags), self._for_reading.site.family
         if {"exe", "cwd", "root"} & set(rest) and first != "sys":
-            return self._places.leave_to_landlock(call)
+            if places.trusts_landlock or not (is_first and first.isdigit() and int(first) in family):
+                return places.leave_to_landlock(call)
+            target = os.path.join(os.readlink(f"/proc/{first}/{rest[0]}"), *rest[1:])
+            return self._open_path(call, target, flags, 0o600, is_first=False)
         with exactly("/".join(["/proc", first, *rest])) as file:
             # Asked after the file is found, which stays that process's even if its number is reused.
-            if first.isdigit() and int(first) not in self._places.site.family:
+            if first.isdigit() and int(first) not in family:
                 raise OSError(errno.ENOENT, "not this call's")
             if first == "sys" and not os.fstat(file).st_mode & stat.S_IROTH:
                 raise OSError(errno.EACCES, "for root alone")
             _hand_over(call, file, flags)
+
+    def _controlling_terminal(self, call: Notification) -> str:
+        """To us, /dev/tty would mean our own."""
+        device = int(processes.read_proc(f"/proc/{call.thread}/stat").rpartition(b") ")[2].split()[4])
+        for name, file in self._terminals.items():
+            if os.fstat(file).st_rdev == device:
+                return name
+        raise OSError(errno.ENXIO, "it has none")
 
     def _open_terminal(self, call: Notification, path: str, flags: int) -> None:
         if path in self._terminals:
@@ -182,6 +212,12 @@ class Opener:
                 os.close(self._terminals.pop(slave))
             self._terminals[slave] = os.open(slave, os.O_PATH)
             _give(call, os.dup(master), flags)
+
+
+def _way_into_proc(path: str) -> str | None:
+    """The path from where a symlink takes it to /proc/self, which to us would mean our own."""
+    ways = (os.path.join(step, *reversed(left)) for step, left in trace(path) if step == "/proc/self")
+    return next(ways, None)
 
 
 def _reopen(file: int, flags: int, permissions: int = 0) -> int:

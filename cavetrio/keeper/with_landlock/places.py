@@ -73,8 +73,12 @@ class Places:
         self.site = site
         self.territory = site.territory
         self.landlock_can_move = landlock_can_move
-        self._trusts_landlock = trusts_landlock
+        self.trusts_landlock = trusts_landlock
         self._has_own_shared_memory = not site.territory.is_granted(_SHARED_MEMORY)
+
+    def for_reading(self) -> Places:
+        trusts = self.trusts_landlock and not self.territory.guards_every_read
+        return Places(self.site, trusts_landlock=trusts, landlock_can_move=self.landlock_can_move)
 
     def is_moved(self, path: str) -> bool:
         """Whether it is in /dev/shm, which the C library insists on, and each cell has a folder for."""
@@ -84,11 +88,11 @@ class Places:
         """False if it is not even worth resolving the path."""
         territory = self.territory
         helps = territory.helps_to_read or (writing and territory.helps_to_write)
-        return helps or not self._trusts_landlock or self.is_moved(path)
+        return helps or not self.trusts_landlock or self.is_moved(path)
 
     def needs_help(self, path: str, real: str, *, writing: bool) -> bool:
         return (
-            not self._trusts_landlock
+            not self.trusts_landlock
             or self.is_moved(path)
             or not self.territory.is_left_to_landlock(real, writing=writing)
         )
@@ -135,6 +139,6 @@ class Places:
 
     def leave_to_landlock(self, call: Notification, otherwise: OSError | None = None) -> None:
         """Also for a call whose path we could not follow: the kernel has the right answer to that."""
-        if not self._trusts_landlock:
-            raise otherwise or OSError(errno.EACCES, "not for the template")
+        if not self.trusts_landlock:
+            raise otherwise or OSError(errno.EACCES, "Landlock would allow too much")
         call.proceed()

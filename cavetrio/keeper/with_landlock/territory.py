@@ -7,9 +7,11 @@ fewer rights than it should have, and the keeper does the rest on the worker's b
 from __future__ import annotations
 
 import os
+import stat
 
-from ...linux.landlock import READ, WRITE
-from ...linux.pathnames import ancestors, lineage
+from ...linux.landlock import READ, READ_FILE, WRITE
+from ...linux.pathnames import ancestors, lineage, nearest
+from ...wire import layout
 from ..level import binds_of
 from ..rights import RIGHTS, Rules, make_ruleset, to_start_the_template
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from ...wire.blueprint import Blueprint, View
+
+_MOST_HIDDEN_NAMES = 256  # looked at in one hidden folder
 
 
 def _above(paths: Iterable[str]) -> set[str]:
@@ -32,6 +36,27 @@ def _identity(path: str, folder: int | None = None) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
+def _may_hold_a_program(hidden: str, folder_times: list[tuple[str, int]]) -> bool:
+    """A False holds while the folders that are added to `folder_times` stay as they are."""
+    paths = [hidden]
+    try:
+        for path in paths:
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode):
+                folder_times.append((path, status.st_mtime_ns))
+                paths += [f"{path}/{name}" for name in os.listdir(path)]
+            if len(paths) > _MOST_HIDDEN_NAMES or (stat.S_ISREG(status.st_mode) and status.st_mode & 0o111):
+                return True
+    except OSError:
+        return True
+    return False
+
+
+def _is_scratch_space(name: str) -> bool:
+    tag = name.removeprefix(layout.SCRATCH_PREFIX)
+    return tag != name and len(tag) == 8 and not tag.strip("0123456789abcdef")
+
+
 class Territory:
     def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str], skeleton: str) -> None:
         self._blueprint = blueprint
@@ -40,7 +65,8 @@ class Territory:
         self._roots |= dict.fromkeys(own_folders, "write")
         self._roots[skeleton] = "read"
         self._shielded = {path for path, mode in binds.items() if mode == "staged"}
-        hidden = [*view["hidden"], *self._shielded]
+        self._own = {*own_folders, skeleton}
+        self._hidden = hidden = [*view["hidden"], *self._shielded]
         self._above_hidden = _above(hidden)
         self._modes: dict[str, str] = {**self._roots}
         for path in view["read_only"]:  # a mount would cover the write grants beneath it too
@@ -51,7 +77,9 @@ class Territory:
             }
         self._modes |= dict.fromkeys(view["read_only"], "read") | dict.fromkeys(view["writable"], "write")
         self._modes |= dict.fromkeys(hidden, "hidden")
-        exceptions = [path for path, mode in self._modes.items() if mode != "write"]
+        # In any spelling, as some file systems ignore letter case.
+        self._vacant = {path.casefold() for path in view["vacant"]}
+        exceptions = [path for path, mode in self._modes.items() if mode != "write"] + view["vacant"]
         self._fixed = {*self._modes, *view["pinned"], *_above(self._roots)}
         # Moved into another folder, one of these could take an exception to where a rule covers it.
         self._carriers = _above([*exceptions, *view["pinned"]])
@@ -68,24 +96,31 @@ class Territory:
         self._helped_writes = (*self._helped_reads, *(path + "/" for path in self._guarded))
         self.helps_to_read = bool(hidden)
         self.helps_to_write = bool(self._guarded)
+        # Landlock starts a program only if it can be read, so one that is made beside a hidden file needs a
+        # rule that covers both. The keeper must then leave no `open` for reading to Landlock.
+        may_build = blueprint["executable"] is None
+        self._for_building = {at for at in self._above_hidden if may_build and self.mode(at) == "write"}
+        self.guards_every_read = bool(self._for_building)
 
     def mode(self, real: str, folder: int | None = None) -> str | None:
         """One of "read", "write", "device" and "hidden". None outside the grants.
 
         Given the folder that holds it, this looks up from there, so that no rename can mislead it.
         """
+        if own := nearest(real, self._own):
+            return self._roots[own]  # a session's may lie in a hidden folder
         paths = lineage(real)
         while paths and paths[-1] not in self._roots:
             if self._modes.get(paths.pop()) == "hidden":
                 return "hidden"
         found = None
         for height, path in enumerate(paths):
-            mode = self._modes.get(path)
+            mode = self._modes.get(path) or ("read" if path.casefold() in self._vacant else None)
             if self._moved and not mode:
                 from_folder = "../" * (height - 1) + "." if height else path.rpartition("/")[2]
                 mode = self._moved.get(_identity(path if folder is None else from_folder, folder))
-            if mode == "hidden":
-                return mode
+            if mode == "hidden" or _is_scratch_space(path.rpartition("/")[2]):  # also one that is new
+                return "hidden"
             found = found or mode
         return found
 
@@ -121,6 +156,9 @@ class Territory:
             folder_times.append((path, os.stat(path).st_mtime_ns))
             with os.scandir(path) as entries:
                 pending += [(entry.path, READ) for entry in entries if not entry.is_symlink()]
+        within = (path for path in self._hidden if nearest(path, self._for_building))
+        above_programs = _above([path for path in within if _may_hold_a_program(path, folder_times)])
+        rules += [(path, READ_FILE) for path in self._for_building - above_programs]
         return make_ruleset(self._blueprint, rules, plain=[], hidden=[]), folder_times
 
     def template_ruleset(self) -> int:
