@@ -6,16 +6,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .addresses import PROXY_ADDRESS, STAND_INS
+    from .addresses import PROXY_ADDRESS
     from .credentials import resolve_secrets
     from .proxy import CallEgress, Egress
     from .redact import Redactor
 
-__all__ = ["PROXY_ADDRESS", "STAND_INS", "CallEgress", "Egress", "Redactor", "resolve_secrets"]
+__all__ = ["PROXY_ADDRESS", "CallEgress", "Egress", "Redactor", "resolve_secrets"]
 
 _MODULES = {
     "PROXY_ADDRESS": "addresses",
-    "STAND_INS": "addresses",
     "CallEgress": "proxy",
     "Egress": "proxy",
     "Redactor": "redact",

@@ -1,9 +1,13 @@
-"""Which addresses a name may lead to, and the made-up ones that workers see."""
+"""Hosts as clients write them, the classes of address, and the made-up addresses that workers see."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Literal
+
+from ..policy.hosts import parse_authority
+from .refusal import Refusal
 
 STAND_INS = IPv4Network("198.18.0.0/15")  # set aside for benchmarks, so no real host is hidden
 PROXY_ADDRESS = ("198.18.0.1", 3128)
@@ -25,6 +29,15 @@ _NETWORKS = [(ip_network(text), kind) for kind, ranges in _RANGES.items() for te
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
+@lru_cache(maxsize=256)
+def read_authority(text: str, default_port: int) -> tuple[str, int]:
+    try:
+        return parse_authority(text, default_port)
+    except ValueError:
+        raise Refusal(400, "the request's host is not a valid HOST or HOST:PORT") from None
+
+
+@lru_cache(maxsize=256)
 def classify(text: str) -> AddressClass:
     """The class of an address, or of the IPv4 address that it carries."""
     address = ip_address(text)

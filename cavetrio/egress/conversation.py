@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import ssl
 from contextlib import suppress
-from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 import h11
 import trio
 
 from . import limits
+from .channel import Channel
 from .credentials import holds_placeholder, inject
 from .dial import Route
-from .exchange import Channel, Exchange, Hangup, malformed
+from .exchange import Exchange, Hangup, malformed
 from .peer import Peer
 from .refusal import CONNECTION_ERRORS, Denial, Refusal
-from .rules import Site, Target, check_request, end_to_end, read_authority, read_target, tokens, without
+from .rules import Site, Target, check_request, end_to_end, read_target, tokens, without
 from .scrub import ask_uncompressed
 
 if TYPE_CHECKING:
@@ -37,18 +37,19 @@ class Conversation:
 
     async def serve_site(self, route: Route, server: Peer) -> None:
         """Serves a connection that leads to one destination, to which `server` is connected."""
-        tls = self._client.stream is not self._client.peer
-        self._site = self._only_site = Site(route.host, route.port, tls)
+        self._site = self._only_site = Site(route.host, route.port, self._client.is_tls)
         self._route, self._unused = route, server
         await self.serve()
 
-    async def serve(self) -> tuple[Route, Peer] | None:
-        """Serves requests to the end, or up to a CONNECT, whose connection the caller then owns."""
+    async def serve(self) -> str | None:
+        """Serves requests to the end, or up to a CONNECT, which the caller answers. Returns its target."""
         try:
             try:
                 while request := await self._next_request():
                     if request.method == b"CONNECT" and not self._only_site:
-                        return await self._open_tunnel(request)
+                        peer = self._client.peer
+                        peer.unread = self._client.http.trailing_data[0] + peer.unread
+                        return request.target.decode()
                     await self._forward(request)
                     if not self._client.start_next():
                         break
@@ -81,17 +82,6 @@ class Conversation:
             return event
         raise Refusal(408, f"the request's head took more than {limits.HEAD_TIME:g} seconds")
 
-    async def _open_tunnel(self, request: h11.Request) -> tuple[Route, Peer]:
-        self._drop_server()
-        host, port = read_authority(request.target.decode(), 443)
-        route = await self._call.dialer.route(host, port, plain_http=False)
-        self._unused = server = await self._call.dialer.connect(route)
-        client = self._client.peer
-        await client.send_all(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        client.unread = self._client.http.trailing_data[0] + client.unread
-        self._unused = None
-        return route, server
-
     async def _forward(self, request: h11.Request) -> None:
         target = read_target(request, self._only_site)
         site = target.site
@@ -102,15 +92,15 @@ class Conversation:
         route = self._route
         if route.is_limited:
             check_request(route.entries, request, target)
-        outgoing = self._rewrite(request, target, route)
+        redactor = self._call.redactor_for(route)
+        outgoing = self._rewrite(request, target, route, redacted=redactor is not None)
         server = await self._connect(target, route)
-        await Exchange(self._client, server, route, self._call.redactor_for(route)).run(outgoing)
+        await Exchange(self._client, server, route, redactor).run(outgoing)
         if not server.start_next():
             self._drop_server()
 
-    def _rewrite(self, request: h11.Request, target: Target, route: Route) -> h11.Request:
+    def _rewrite(self, request: h11.Request, target: Target, route: Route, redacted: bool) -> h11.Request:
         headers = request.headers.raw_items()
-        redacted = self._call.redactor_for(route) is not None
         protocols = tokens(headers, b"upgrade") if request.http_version == b"1.1" else []
         # After any other upgrade, such as to HTTP/2, further requests would pass unread.
         upgrade = protocols == [b"websocket"] or (bool(protocols) and not route.is_limited and not redacted)
@@ -165,34 +155,18 @@ class Conversation:
         self._call.report(refusal)
         if self._client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             raise Hangup
-        text = f"cavetrio: {refusal}".encode("ascii", "backslashreplace")
-        headers = [
-            ("Content-Type", "text/plain"),
-            ("Content-Length", str(len(text) + 1)),
-            ("Connection", "close"),
-        ]
-        # Of a refused CONNECT, most clients show the reason phrase alone.
-        reason = text[:512] if self._method == b"CONNECT" else HTTPStatus(refusal.status).phrase.encode()
-        head = h11.Response(status_code=refusal.status, reason=reason, headers=headers)
-        body = [] if self._method == b"HEAD" else [h11.Data(data=text + b"\n")]
-        with trio.move_on_after(limits.HEAD_TIME):
-            await self._client.send(head, *body, h11.EndOfMessage())
+        await refusal.answer(self._client.stream, self._method)
 
     async def _finish(self) -> None:
-        """Reads on for a moment: closing with bytes unread would reset the client before it has read."""
-        peer = self._client.peer
-        with trio.move_on_after(limits.LINGER_TIME), suppress(*CONNECTION_ERRORS):
-            if isinstance(stream := self._client.stream, trio.SSLStream):
-                with suppress(*CONNECTION_ERRORS):
-                    await stream.unwrap()  # or a body that ends with the connection looks cut short
-            await peer.send_eof()
-            while await peer.receive_some():
-                pass
-        peer.socket.close()
+        # TLS's goodbye tells a body that ends with the connection from one that was cut short.
+        if isinstance(stream := self._client.stream, trio.SSLStream) and not self._client.may_be_cut_short:
+            with trio.move_on_after(limits.LINGER_TIME), suppress(*CONNECTION_ERRORS):
+                await stream.unwrap()
+        await self._client.peer.aclose()
 
     def _drop_server(self) -> None:
         if self._server:
-            self._server.peer.socket.close()
+            self._server.peer.close()
         if self._unused:
-            self._unused.socket.close()
+            self._unused.close()
         self._server = self._unused = None

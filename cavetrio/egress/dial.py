@@ -119,7 +119,9 @@ class Dialer:
         raise Refusal(504, f"{whom} did not answer within {limits.CONNECT_TIME:g} seconds")
 
     async def _through(self, upstream: UpstreamProxy, route: Route) -> Peer:
-        peer = await _connect_first(await self._resolve(upstream.host, math.inf), upstream.port)
+        host = upstream.host
+        addresses = (host,) if is_address(host) else await self._resolve(host, math.inf)
+        peer = await _connect_first(addresses, upstream.port)
         try:
             if not route.forwarded:
                 await upstream.open_tunnel(peer, route.host, route.port)
@@ -135,17 +137,24 @@ class Dialer:
             expiry, addresses = self._resolved.get(host, (-math.inf, ()))
             if trio.current_time() < expiry:
                 return addresses
-            found = []
-            with trio.move_on_after(patience):  # trio leaves the resolver's thread behind
+            addresses = ()
+            with trio.move_on_after(patience):
                 try:
-                    found = await trio.socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+                    # A thread that is given up on keeps its place, so it must not have one of the host's 40.
+                    addresses = await trio.to_thread.run_sync(
+                        look_up, host, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+                    )
                 except OSError:
                     return ()  # and ask again next time, as a client that retries expects
             if len(self._resolved) >= limits.NAMES:
                 self._resolved.clear()
-            addresses = tuple(dict.fromkeys(str(each[4][0]) for each in found))
             self._resolved[host] = trio.current_time() + limits.LOOKUP_LIFETIME, addresses
             return addresses
+
+
+def look_up(host: str) -> tuple[str, ...]:
+    found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
+    return tuple(dict.fromkeys(str(each[4][0]) for each in found))
 
 
 async def _connect_first(addresses: Sequence[str], port: int) -> Peer:

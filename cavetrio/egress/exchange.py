@@ -10,9 +10,10 @@ import h11
 import trio
 
 from . import limits
+from .channel import Channel
 from .credentials import Headers
 from .dial import Route
-from .peer import CHUNK, Peer
+from .peer import CHUNK
 from .redact import Redactor
 from .refusal import CONNECTION_ERRORS, Refusal
 from .rules import end_to_end, without
@@ -24,38 +25,6 @@ _CHUNKS_A_TURN = 64  # one read can hold thousands, and other calls must not wai
 
 class Hangup(Exception):
     """The client is to be reset without an answer."""
-
-
-class Channel:
-    """HTTP/1.1 with one peer, over its socket or over TLS."""
-
-    def __init__(self, role: type[h11.CLIENT | h11.SERVER], peer: Peer, stream: trio.abc.Stream) -> None:
-        self.http = h11.Connection(role, max_incomplete_event_size=limits.HEAD_BYTES)
-        self.peer = peer
-        self.stream = stream
-        self.is_reused = False
-
-    async def read(self) -> bool:
-        data = await self.stream.receive_some(CHUNK)
-        self.http.receive_data(bytes(data))
-        return bool(data)
-
-    async def next_event(self) -> object:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            await self.read()
-        return event
-
-    async def send(self, *events: h11.Event) -> None:
-        if data := b"".join([self.http.send(event) or b"" for event in events]):
-            await self.stream.send_all(data)
-
-    def start_next(self) -> bool:
-        """Gets ready for another request, if the last one leaves the connection fit for it."""
-        if self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
-            return False
-        self.http.start_next_cycle()
-        self.is_reused = True
-        return True
 
 
 def malformed(error: h11.RemoteProtocolError) -> Refusal:
@@ -122,9 +91,9 @@ class Exchange:
         # A client that stops waiting must not leave the server working for it.
         early, closed = self._client.http.trailing_data
         if not early and (closed or not await self._client.read()):
-            if self._client.stream is not self._client.peer:
+            if self._client.is_tls:
                 raise Hangup
-            if self._server.stream is self._server.peer:
+            if not self._server.is_tls:
                 with suppress(OSError):
                     await self._server.peer.send_eof()
 
@@ -160,8 +129,13 @@ class Exchange:
         headers = end_to_end(response.headers.raw_items(), upgrade=False)
         if self._client.http.their_state is h11.SEND_BODY:
             headers.append((b"Connection", b"close"))  # the rest of the request may never come
-        if any(name == b"transfer-encoding" for name, _ in response.headers):
+        names = {name for name, _ in response.headers}
+        if b"transfer-encoding" in names:
             headers = without(headers, b"content-length")
+        elif b"content-length" not in names and self._server.is_tls:
+            # Only TLS's goodbye shows that such a body is whole. Many servers leave it out, and clients
+            # differ on whether to mind, so it is passed on as it comes. h11 chunks for all but old clients.
+            self._client.http.their_http_version = b"1.0"
         scrubber = BodyScrubber(headers, self._redactor) if self._redactor else None
         await self._send_head(response, scrubber.headers if scrubber else headers)
         while isinstance(event := await self._from_server(), h11.Data):
@@ -169,6 +143,7 @@ class Exchange:
                 await self._send_body(piece)
                 await trio.lowlevel.checkpoint()  # one read can hold thousands of chunks, or a bomb
         assert isinstance(event, h11.EndOfMessage)
+        self._client.may_be_cut_short = self._server.is_tls and self._server.peer.has_ended
         if scrubber:
             await self._send_body(scrubber.finish())
         trailers = event.headers.raw_items() if self._client.http.their_http_version != b"1.0" else []
@@ -208,7 +183,7 @@ class Exchange:
                     await sink.stream.send_all(piece)
                     await trio.lowlevel.checkpoint()
                 data = await source.stream.receive_some(CHUNK)
-            if sink.stream is sink.peer:
+            if not sink.is_tls:
                 await sink.peer.send_eof()
                 return
         except (Refusal, *CONNECTION_ERRORS):

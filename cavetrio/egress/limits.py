@@ -2,9 +2,8 @@
 
 CONNECTIONS = 128
 PIPES = 8  # tunnel directions that splice at once, two descriptors each; the others copy
-LOOKUPS = 4  # at once: each takes a thread from the pool that the host shares
+LOOKUPS = 4  # at once, each on a thread
 NAMES = 4096
-DENIALS = 256
 
 HEAD_BYTES = 64 << 10  # an HTTP head, or a TLS hello
 INTERIM_RESPONSES = 100

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import math
 import os
 import select
 import socket
@@ -10,6 +12,8 @@ from contextlib import suppress
 
 import trio
 
+from . import limits
+
 CHUNK = 64 << 10
 _READS_A_TURN = 4
 
@@ -17,46 +21,58 @@ _READS_A_TURN = 4
 class Peer(trio.abc.HalfCloseableStream):
     """A socket as a stream, with the bytes that were read ahead in `unread`.
 
-    trio's own methods go through the scheduler on every call, which doubles the time to open a tunnel.
-    These do so only when they must wait, and after every few reads.
+    trio's own sockets go through the scheduler on every call, which doubles the time to open a tunnel.
+    This does so only when it must wait, and after a few reads that did not have to.
     """
 
-    def __init__(self, sock: trio.socket.SocketType) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self.unread = b""
+        self.has_ended = False  # a read has met the end of the stream
         self._reads = 0
+        sock.setblocking(False)
         with suppress(OSError):  # not TCP, or reset already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
     async def connect(cls, address: str, port: int) -> Peer:
-        sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        peer = cls(trio.socket.from_stdlib_socket(sock))
+        peer = cls(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
         try:
-            with suppress(BlockingIOError):
-                sock.connect((address, port))
-            if not peer._is_ready(select.POLLOUT):
-                await peer.socket.wait_writable()
-            if error := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            error = peer.socket.connect_ex((address, port))
+            if error == errno.EINPROGRESS:
+                if not peer._is_ready(select.POLLOUT):
+                    await trio.lowlevel.wait_writable(peer.socket)
+                error = peer.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if error:
                 raise OSError(error, os.strerror(error))
         except BaseException:
-            peer.socket.close()
+            peer.close()
             raise
         return peer
 
-    async def _read(self, size: int) -> bytes:
+    async def _read(self, size: int, deadline: float = math.inf) -> bytes:
         self._reads += 1
         if self._reads % _READS_A_TURN == 0:
             await trio.lowlevel.checkpoint()
         while True:
             try:
-                return os.read(self.socket.fileno(), size)
+                data = self.socket.recv(size)
             except BlockingIOError:
+                self._reads = 0
+            else:
+                self.has_ended = not data
+                return data
+            if deadline == math.inf:  # a cancel scope costs more than the read
                 await trio.lowlevel.wait_readable(self.socket)
+                continue
+            with trio.move_on_at(deadline) as waiting:
+                await trio.lowlevel.wait_readable(self.socket)
+            if waiting.cancelled_caught:
+                raise TimeoutError
 
-    async def read_ahead(self) -> bool:
-        """Adds to `unread`. False once the other side has finished."""
-        data = await self._read(CHUNK)
+    async def read_ahead(self, deadline: float = math.inf) -> bool:
+        """Adds to `unread`. False once the other side has finished, and TimeoutError past the deadline."""
+        data = await self._read(CHUNK, deadline)
         self.unread += data
         return bool(data)
 
@@ -71,18 +87,15 @@ class Peer(trio.abc.HalfCloseableStream):
         rest = memoryview(data)
         while rest:
             try:
-                rest = rest[os.write(self.socket.fileno(), rest) :]
+                rest = rest[self.socket.send(rest, socket.MSG_NOSIGNAL) :]
             except BlockingIOError:
-                await self.socket.wait_writable()
+                await self.wait_send_all_might_not_block()
 
     async def wait_send_all_might_not_block(self) -> None:
-        await self.socket.wait_writable()
+        await trio.lowlevel.wait_writable(self.socket)
 
     async def send_eof(self) -> None:
         self.socket.shutdown(socket.SHUT_WR)
-
-    async def aclose(self) -> None:
-        self.socket.close()
 
     def _is_ready(self, events: int) -> bool:
         poller = select.poll()
@@ -99,8 +112,23 @@ class Peer(trio.abc.HalfCloseableStream):
             if self.socket.family != socket.AF_UNIX and self.socket.getpeername()[0] in ("127.0.0.1", "::1"):
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
+    async def aclose(self) -> None:
+        """Reads on for a moment: closing with bytes unread would reset the other side before it has read."""
+        try:
+            with trio.move_on_after(limits.LINGER_TIME), suppress(OSError):
+                await self.send_eof()
+                while await self.receive_some():
+                    pass
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()
+
     def reset(self) -> None:
         """Closes so that the other side sees an error, and cannot take what it got for the whole."""
-        with suppress(OSError):  # closed already
+        if self.socket.fileno() >= 0:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.socket.close()
+            self.close()

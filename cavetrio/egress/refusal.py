@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from http import HTTPStatus
+
 import trio
+
+from . import limits
 
 CONNECTION_ERRORS = (OSError, trio.BrokenResourceError)
 
@@ -16,6 +20,16 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    async def answer(self, client: trio.abc.SendStream, method: bytes) -> None:
+        """Responds to a request with this method. The caller then closes the connection."""
+        text = f"cavetrio: {self}".encode("ascii", "backslashreplace")
+        # Of a refused CONNECT, most clients show the reason phrase alone.
+        reason = text[:512] if method == b"CONNECT" else HTTPStatus(self.status).phrase.encode()
+        head = b"HTTP/1.1 %d %b\r\nContent-Type: text/plain\r\n" % (self.status, reason)
+        head += b"Content-Length: %d\r\nConnection: close\r\n\r\n" % (len(text) + 1)
+        with trio.move_on_after(limits.HEAD_TIME):
+            await client.send_all(head if method == b"HEAD" else head + text + b"\n")
 
 
 class Denial(Refusal):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -48,7 +49,7 @@ async def relay(
         if broken:
             peer.reset()
         else:
-            peer.socket.close()
+            peer.close()
 
 
 async def _pump(source: Peer, sink: Peer, pipes: trio.Semaphore) -> None:
@@ -58,7 +59,7 @@ async def _pump(source: Peer, sink: Peer, pipes: trio.Semaphore) -> None:
         except OSError:
             raise _SinkGone from None
         # Making a pipe costs more than it saves on a short exchange.
-        if len(data) == CHUNK and not source.unread and pipes.value:
+        if len(data) == CHUNK and not source.unread and pipes.value and _ignores_sigpipe():
             sink.stop_pacing()
             pipes.acquire_nowait()
             try:
@@ -70,6 +71,11 @@ async def _pump(source: Peer, sink: Peer, pipes: trio.Semaphore) -> None:
         await sink.send_eof()
     except OSError:
         raise _SinkGone from None
+
+
+def _ignores_sigpipe() -> bool:
+    """Python does, but a host may have changed that, and `splice` has no flag to hold the signal back."""
+    return signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN
 
 
 async def _splice(source: int, sink: int) -> None:

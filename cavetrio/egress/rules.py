@@ -11,8 +11,9 @@ from urllib.parse import unquote
 import attrs
 import h11
 
-from ..policy.hosts import decode_path, format_authority, parse_authority, path_matches
+from ..policy.hosts import decode_path, format_authority, path_matches
 from ..policy.model import Destination
+from .addresses import read_authority
 from .credentials import Headers
 from .refusal import Denial, Refusal
 
@@ -46,13 +47,6 @@ class Target:
     site: Site
     authority: str  # as the client spelt it, which a signature may cover
     path: str  # with the query
-
-
-def read_authority(text: str, default_port: int) -> tuple[str, int]:
-    try:
-        return parse_authority(text, default_port)
-    except ValueError:
-        raise Refusal(400, "the request's host is not a valid HOST or HOST:PORT") from None
 
 
 def read_target(request: h11.Request, site: Site | None) -> Target:

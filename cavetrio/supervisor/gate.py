@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..egress import CallEgress
 
 _LONGEST_QUERY = 1024
+_LONGEST_DENIAL = 1024
 _MOST_REFUSALS = 256
 _LISTENING = "0A"
 
@@ -35,14 +36,16 @@ class Gate:
         """Report to a new step, which has not heard what the earlier ones were denied."""
         self.job, self.transcript = job, transcript
         self._refused.clear()
-        if "_egress" in vars(self):
-            self._egress.forget_reports()
 
     @cached_property
     def _egress(self) -> CallEgress:
-        return self.job.lane.egress.for_call(self.job.secrets, self._note_denial, self._note_connection)
+        from ..egress import CallEgress
+
+        return CallEgress(self.job.lane.egress, self.job.secrets, self._note_denial, self._note_connection)
 
     def _note_denial(self, kind: str, target: str, hint: str) -> None:
+        # Masked before it is cut, or the start of an exposed secret could be left.
+        target, hint = (text[:_LONGEST_DENIAL] for text in self.transcript.redact([target, hint]))
         self.transcript.deny(kind, target, hint)
 
     def _note_connection(self, host: str, port: int) -> None:
@@ -61,7 +64,7 @@ class Gate:
     def accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
             connection, _ = self._cell.gate.accept()
-            self._nursery.start_soon(self._egress.serve, trio.socket.from_stdlib_socket(connection))
+            self._nursery.start_soon(self._egress.serve, connection)
 
     def answer_query(self) -> None:
         with suppress(OSError):

@@ -4,13 +4,15 @@ import json
 import socket
 import ssl
 import struct
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
+from unittest import mock
 
 import h11
 import trio
 import trio.testing
 
-from cavetrio.egress import PROXY_ADDRESS, Egress
+from cavetrio.egress import PROXY_ADDRESS, CallEgress, Egress, dial
 from cavetrio.egress.authority import Authority
 from cavetrio.policy.model import Destination
 
@@ -41,12 +43,13 @@ async def read_all(stream):
     return b"".join([chunk async for chunk in stream])
 
 
-async def read_until(stream, end=b"\r\n\r\n"):
+async def read_until(stream, end=b"\r\n\r\n", size=1):
+    """With a larger `size`, nothing may follow the end."""
     data = b""
     while not data.endswith(end):
-        byte = await stream.receive_some(1)
-        assert byte, data
-        data += byte
+        piece = await stream.receive_some(size)
+        assert piece, data
+        data += piece
     return data
 
 
@@ -114,23 +117,21 @@ def replying(*pieces):
     return handler
 
 
-class Resolver(trio.abc.HostnameResolver):
+class Resolver:
     """Names under .test are loopback; no other resolves."""
 
     def __init__(self):
         self.asked = []
         self.addresses = ["127.0.0.1"]
+        self.has_ended = threading.Event()
 
-    async def getaddrinfo(self, host, port, family=0, type=0, proto=0, flags=0):
-        self.asked.append(host.decode())
-        if host == b"slow.test":
-            await trio.sleep_forever()
-        if not host.endswith(b".test"):
+    def __call__(self, host):
+        self.asked.append(host)
+        if host.endswith("slow.test"):
+            self.has_ended.wait(60)
+        if not host.endswith(".test"):
             raise socket.gaierror(socket.EAI_NONAME, "unknown")
-        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (each, port)) for each in self.addresses]
-
-    async def getnameinfo(self, sockaddr, flags):
-        raise NotImplementedError
+        return tuple(self.addresses)
 
 
 class World:
@@ -140,7 +141,15 @@ class World:
         self.resolver = Resolver()
         self.roots = folder / "roots.pem"
         self.roots.write_bytes(SERVER_CA.certificate)
-        trio.socket.set_custom_hostname_resolver(self.resolver)
+
+    @contextmanager
+    def resolving(self):
+        """Meanwhile, this process's proxy looks up no real name."""
+        with mock.patch.object(dial, "look_up", self.resolver):
+            try:
+                yield self
+            finally:
+                self.resolver.has_ended.set()
 
     async def listen(self, handler, tls=None):
         """Serves on a new loopback port; `tls` is a context, or the name on the certificate."""
@@ -162,14 +171,24 @@ class World:
         return await Call(self, egress, {each.name: SECRET for each in credentials}).start()
 
 
+async def proxy_world(nursery, tmp_path, caplog):
+    """A fixture, for tests of the proxy alone."""
+    with World(nursery, tmp_path).resolving() as world:
+        yield world
+    assert not caplog.get_records("call")  # the proxy logs only what it did not expect
+
+
 class Call:
     def __init__(self, world, egress, secrets):
         self.world = world
         self.egress = egress
         self.denials = []
         self.connections = []
-        self.proxy = egress.for_call(
-            secrets, lambda *denial: self.denials.append(denial), lambda *to: self.connections.append(to)
+        self.proxy = CallEgress(
+            egress,
+            secrets,
+            lambda *denial: self.denials.append(denial),
+            lambda *to: self.connections.append(to),
         )
         self.scopes = []
 
@@ -177,7 +196,7 @@ class Call:
         async def serve(stream):
             with trio.CancelScope() as scope:
                 self.scopes.append(scope)
-                await self.proxy.serve(stream.socket)
+                await self.proxy.serve(socket.socket(fileno=stream.socket.detach()))
 
         self.port = await self.world.listen(serve)
         return self
@@ -221,30 +240,12 @@ class Call:
         return stream
 
     def secure(self, stream, name="api.test"):
-        context = ssl.create_default_context(cadata=self.egress.trust_bundle.decode())
+        context = ssl.create_default_context(cadata=self.egress.trust.bundle.decode())
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         return trio.SSLStream(stream, context, server_hostname=name)
 
     async def https(self, port, name="api.test"):
         return self.secure(await self.tunnel(name, port), name)
-
-    async def front(self, address, port):
-        """A loopback port whose connections arrive as if the keeper had made them for this address."""
-
-        async def copy(source, sink):
-            with suppress(*BROKEN):
-                async for chunk in source:
-                    await sink.send_all(chunk)
-                await sink.send_eof()
-
-        async def handler(client):
-            inner = await self.dial(address, port)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(copy, client, inner)
-                await copy(inner, client)
-                nursery.cancel_scope.cancel()
-
-        return await self.world.listen(handler)
 
 
 async def _close_at_end(sock):

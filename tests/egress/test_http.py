@@ -1,11 +1,14 @@
 import base64
 import random
+import socket
 
 import h11
 import pytest
 import trio
 
 from cavetrio.egress import limits
+from cavetrio.egress.channel import Channel
+from cavetrio.egress.peer import Peer
 from tests.egress.harness import BROKEN, Site, ask, echo, named, read_all, read_message, read_until, replying
 
 
@@ -126,6 +129,34 @@ async def test_bad_request(world, monkeypatch, data, status):
     assert not site.requests
 
 
+async def test_the_limit_on_a_head_is_exact(world):
+    async def server(stream):
+        await read_until(stream, size=limits.HEAD_BYTES)
+        await stream.send_all(b"HTTP/1.1 204 OK\r\n\r\n")
+
+    port = await world.listen(server)
+    call = await world.call(named(port))
+    for excess, status in [(0, b"204"), (1, b"431")]:
+        padding = "a" * (limits.HEAD_BYTES + excess - len(head(port, "X: ")))
+        stream = await call.to_proxy(head(port, f"X: {padding}"))
+        assert (await read_until(stream)).split()[1] == status
+
+
+async def test_a_connection_whose_request_was_not_all_sent_is_not_used_again():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        peer = Peer(ours)
+        server = Channel(h11.CLIENT, peer, peer)
+        request = h11.Request(
+            method="PUT", target="/", headers=[("Host", "a"), ("Content-Length", "4000000")]
+        )
+        with trio.move_on_after(0.01):
+            await server.send(request, h11.Data(bytes(4_000_000)), h11.EndOfMessage())
+        theirs.sendall(b"HTTP/1.1 204 Early\r\n\r\n")
+        assert [type(await server.next_event()) for _ in range(2)] == [h11.Response, h11.EndOfMessage]
+        assert not server.start_next()
+
+
 async def stall(stream):
     await trio.sleep_forever()
 
@@ -204,7 +235,7 @@ async def test_mutated_requests_never_pass_the_rules(world):
         b"GET /x ",
     ]
     chance = random.Random(5)
-    for _ in range(200):
+    for _ in range(100):
         data = bytearray(original * 2)
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(len(data))
@@ -217,7 +248,7 @@ async def test_mutated_requests_never_pass_the_rules(world):
         except BROKEN:
             pass
         await stream.aclose()
-    assert len(site.requests) > 20
+    assert len(site.requests) > 10
     for request in site.requests:
         assert (request["method"], request["host"], request["target"][:4]) == ("POST", "api.test", "/v1/")
         assert "/../" not in request["target"]

@@ -3,6 +3,7 @@ import gzip
 import json
 import ssl
 import zlib
+from contextlib import nullcontext
 
 import pytest
 import trio
@@ -69,7 +70,7 @@ async def test_secret_never_goes_over_plain_http(world):
         assert (await ask(stream, f"http://api.test:{port}/"))[0] == 200
         assert (await ask(stream, f"http://api.test:{port}/", headers=BEARER))[0] == 403
     assert [each.get("authorization") for each in site.requests] == [None, None]
-    assert [kind for kind, _, _ in call.denials] == ["credential"]
+    assert [kind for kind, _, _ in call.denials] == ["credential"] * 2
 
 
 async def test_https_url_sent_to_the_proxy_in_the_clear(world):
@@ -152,6 +153,20 @@ async def test_secret_is_masked_in_every_part_of_a_response(world):
     answer = await read_all(stream)
     assert answer.count(b"*") == 5 * len(RAW)
     assert b"sk-" not in answer
+
+
+@pytest.mark.parametrize("says_goodbye", [True, False])
+async def test_body_that_ends_with_the_connection_ends_as_the_servers_tls_did(world, says_goodbye):
+    async def server(stream):
+        await replying(b"HTTP/1.1 200 OK\r\n\r\nsome")(stream)
+        await (stream.unwrap() if says_goodbye else stream.transport_stream.send_eof())
+
+    port = await world.listen(server, "api.test")
+    stream = await (await world.call(named(port), credentials=[KEY])).https(port)
+    await stream.send_all(b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n")
+    assert b"chunked" not in await read_until(stream, b"some")
+    with nullcontext() if says_goodbye else pytest.raises(trio.BrokenResourceError):
+        assert await stream.receive_some() == b""
 
 
 async def test_events_are_not_held_back(world):

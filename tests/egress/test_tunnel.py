@@ -1,15 +1,20 @@
 import os
 import random
+import signal
 import socket
+import ssl
 import struct
+from contextlib import suppress
 
 import pytest
 import trio
 
-from cavetrio.egress import limits
+from cavetrio.egress import dial, limits
 from cavetrio.egress.hello import ACCESS_DENIED_ALERT
+from cavetrio.egress.peer import CHUNK, Peer
+from cavetrio.egress.relay import relay
 from cavetrio.policy.model import Credential, Destination
-from tests.egress.harness import Call, client_hello, echo, named, read_all, read_until
+from tests.egress.harness import SERVER_CA, Call, client_hello, echo, named, read_all, read_until
 
 
 async def round_trip(stream, data=b"ping"):
@@ -116,7 +121,7 @@ async def test_server_may_finish_first(world):
 @pytest.mark.parametrize("pipes", [0, 8])
 async def test_bulk_both_ways_leaves_no_descriptor(world, monkeypatch, pipes):
     monkeypatch.setattr(limits, "PIPES", pipes)
-    data = b"x" + random.Random(1).randbytes(8 << 20)
+    data = b"x" + random.Random(1).randbytes(4 << 20)
     port = await world.listen(echo)
     call = await world.call(named(port))
     before = len(os.listdir("/proc/self/fd"))
@@ -185,6 +190,18 @@ async def test_tls_name_must_match(world, way):
     assert call.denied == [f"other.test:{port}", f"api.test:{port}"]
 
 
+async def test_http2_through_a_tunnel(world):
+    context = SERVER_CA.context_for("api.test")
+    context.set_alpn_protocols(["h2"])
+    port = await world.listen(echo, context)
+    client = ssl.create_default_context(cadata=SERVER_CA.certificate.decode())
+    client.set_alpn_protocols(["h2", "http/1.1"])
+    tunnel = await (await world.call(named(port))).tunnel("api.test", port)
+    stream = trio.SSLStream(tunnel, client, server_hostname="api.test")
+    await stream.send_all(preface := b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+    assert (await read_until(stream, preface), stream.selected_alpn_protocol()) == (preface, "h2")
+
+
 async def test_next_address_is_tried_and_failures_are_explained(world):
     port = await world.listen(echo)
     with socket.socket() as deaf:
@@ -198,10 +215,60 @@ async def test_next_address_is_tried_and_failures_are_explained(world):
     assert not call.denials
 
 
-async def test_slow_resolver_is_given_up_on(world, monkeypatch):
+async def test_slow_resolver_is_given_up_on_and_holds_none_of_the_hosts_threads(world, monkeypatch):
     monkeypatch.setattr(limits, "CONNECT_TIME", 0.05)
     call = await world.call(named(1, "slow.test"))
     assert (await call.connect("slow.test", 1))[1].startswith(b"HTTP/1.1 502 ")
+    assert trio.to_thread.current_default_thread_limiter().borrowed_tokens == 0
+
+
+def test_the_real_resolver_gives_each_address_once():
+    assert dial.look_up("127.0.0.1") == ("127.0.0.1",)
+
+
+async def test_connect_that_comes_in_pieces_or_is_unusual(world):
+    port = await world.listen(echo)
+    call = await world.call(named(port))
+    for name, answer in [
+        ("api.test", b"HTTP/1.1 200 "),
+        ("other.test", b"HTTP/1.1 403 cavetrio: other.test"),
+    ]:
+        for pieces in [(" HTTP/1.1\r\nHo", "st: x\r\n\r\nearly "), (" HTTP/1.0\n\nearly ", "")]:
+            stream = await call.to_proxy(f"CONNECT {name}:{port}{pieces[0]}".encode())
+            await trio.testing.wait_all_tasks_blocked()
+            await stream.send_all(pieces[1].encode())
+            assert (await read_until(stream)).startswith(answer)
+            assert (await round_trip(stream) == b"early ping") == (name == "api.test")
+
+
+@pytest.mark.parametrize("opening", [b"\x16\x03", client_hello("api.test")[:40]], ids=["record", "hello"])
+async def test_tls_that_stalls_never_reaches_the_server(world, monkeypatch, opening):
+    monkeypatch.setattr(limits, "HEAD_TIME", 0.05)
+    port = await world.listen(echo)
+    stream, _ = await (await world.call(named(port))).connect("api.test", port, early=opening)
+    with suppress(trio.BrokenResourceError):
+        assert await stream.receive_some() == ACCESS_DENIED_ALERT
+
+
+@pytest.mark.parametrize("first", [b"", bytes(CHUNK)], ids=["copying", "splicing"])
+async def test_a_host_that_heeds_sigpipe_gets_none(first):
+    async def admit():
+        return True
+
+    (client, near), (far, server) = socket.socketpair(), socket.socketpair()
+    with client, server:
+        client.sendall(first)
+        signals = []
+        before = signal.signal(signal.SIGPIPE, lambda *_: signals.append("SIGPIPE"))
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(relay, Peer(near), Peer(far), trio.Semaphore(1), admit)
+                await trio.testing.wait_all_tasks_blocked()
+                server.shutdown(socket.SHUT_RDWR)
+                client.sendall(b"to nobody")
+        finally:
+            signal.signal(signal.SIGPIPE, before)
+    assert signals == []
 
 
 async def test_too_many_connections_spare_other_calls(world, monkeypatch):

@@ -2,20 +2,6 @@
 
 from tests.egress.harness import World
 
-PYTHON_CLIENTS = """
-import asyncio, urllib.request, aiohttp, httpx, requests
-
-async def with_aiohttp(url):
-    async with aiohttp.ClientSession() as session, session.get(url, headers=headers) as response:
-        return await response.text()
-
-result = []
-for url in urls:
-    result += [requests.get(url, headers=headers).text, httpx.get(url, headers=headers).text]
-    result += [urllib.request.urlopen(urllib.request.Request(url, headers=headers)).read().decode()]
-    result += [asyncio.run(with_aiohttp(url))]
-"""
-
 
 async def host_world(nursery, tmp_path, monkeypatch):
     """A fixture: this process resolves only made-up names, trusts the servers, and has no upstream proxy."""
@@ -24,7 +10,8 @@ async def host_world(nursery, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.lower(), raising=False)
     monkeypatch.setenv("SSL_CERT_FILE", str(world.roots))
-    return world
+    with world.resolving():
+        yield world
 
 
 def entry_for(port, host="api.test"):

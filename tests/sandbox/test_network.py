@@ -1,5 +1,6 @@
 """Real workers reach the test's loopback servers through the keeper and the proxy. Every name is made up."""
 
+import json
 import os
 import re
 import socket
@@ -13,13 +14,27 @@ import trio
 import trio.testing
 
 import cavetrio
+from cavetrio.egress.authority import Authority
 from tests.egress.harness import SERVER_CA, Site, echo, read_until, replying
-from tests.egress.workers import PYTHON_CLIENTS, entry_for, host_world
+from tests.egress.workers import entry_for, host_world
 from tests.sandbox.test_programs import wheel_of
 from tests.support import eventually, running, snippet, write_files
 
 world = pytest.fixture(host_world)
 
+PYTHON_CLIENTS = """
+import asyncio, urllib.request, aiohttp, httpx, requests
+
+async def with_aiohttp(url):
+    async with aiohttp.ClientSession() as session, session.get(url) as response:
+        return await response.text()
+
+result = []
+for url in urls:
+    result += [requests.get(url).text, httpx.get(url).text]
+    result += [urllib.request.urlopen(url).read().decode()]
+    result += [asyncio.run(with_aiohttp(url))]
+"""
 TALK = """
 import socket
 with socket.create_connection((host, port), 10) as connection:
@@ -46,13 +61,17 @@ async def denials_of(call):
 
 async def test_python_clients_need_no_set_up(world, snippet_entry):
     site = Site()
-    plain, secure = await world.listen(site), await world.listen(site, "api.test")
-    urls = [f"http://api.test:{plain}/", f"https://api.test:{secure}/"]
-    async with cavetrio.open_sandbox(snippet_entry, policy=allowing(*map(entry_for, (plain, secure)))) as box:
-        result = await snippet(box, PYTHON_CLIENTS, given={"urls": urls, "headers": {}})
-    assert (len(result.value), len(site.requests)) == (8, 8)
+    plain, tunnelled = await world.listen(site), await world.listen(site, "api.test")
+    opened = await world.listen(site, "keyed.test")
+    urls = [f"http://api.test:{plain}/", f"https://api.test:{tunnelled}/", f"https://keyed.test:{opened}/"]
+    entries = entry_for(plain), entry_for(tunnelled), entry_for(opened, "keyed.test")
+    policy = allowing(*entries, credentials={"KEY": {"host": "keyed.test"}})
+    async with cavetrio.open_sandbox(snippet_entry, policy=policy, secrets={"KEY": "hunter2"}) as box:
+        result = await snippet(box, PYTHON_CLIENTS, given={"urls": urls})
     assert "network" not in {each.kind for each in result.denials}
-    assert {each["host"] for each in site.requests} == {f"api.test:{plain}", f"api.test:{secure}"}
+    assert [each["host"] for each in site.requests] == [url.split("/")[2] for url in urls for _ in range(4)]
+    assert [each.get("authorization") for each in site.requests] == [None] * 8 + ["hunter2"] * 4
+    assert [json.loads(each).get("authorization") for each in result.value] == [None] * 8 + ["*******"] * 4
 
 
 @pytest.fixture(scope="module")
@@ -68,17 +87,7 @@ def published(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        "curl -fsS $0/a",
-        "git clone -q $0/.git copy && cat copy/a",
-        "python -m pip install -q --index-url $0/simple --target . tiny && python tiny.py",
-        "node -e 'fetch(process.argv[1]).then(response => response.text()).then(console.log)' $0/a",
-    ],
-    ids=["curl", "git", "pip", "node"],
-)
-async def test_programs_need_no_set_up(world, published, script):
+async def test_programs_need_no_set_up(world, published):
     async def serve(stream):
         target = (await read_until(stream)).split()[1].decode().partition("?")[0]
         file = published / re.sub("/$", "/index.html", target)[1:]
@@ -88,8 +97,13 @@ async def test_programs_need_no_set_up(world, published, script):
 
     port = await world.listen(serve, "api.test")
     async with cavetrio.open_sandbox(policy=allowing(entry_for(port))) as box:
-        result = await box.run(["sh", "-c", script, f"https://api.test:{port}"], collect=[])
-    assert (result.stdout.strip(), result.denials) == (b"fetched", ()), result.stderr
+        for script in [
+            "curl -fsS $0/a",
+            "git clone -q $0/.git copy && cat copy/a",
+            "python -m pip download -q --index-url $0/simple tiny && test -s tiny-*.whl && echo fetched",
+        ]:
+            result = await box.run(["sh", "-c", script, f"https://api.test:{port}"], collect=[])
+            assert (result.stdout.strip(), result.denials) == (b"fetched", ()), result.stderr
 
 
 @pytest.fixture
@@ -110,13 +124,12 @@ async def test_redis_by_address_and_by_name(world, redis):
     async def ask(box, host, *words):
         return await box.run(["redis-cli", "-h", host, "-p", str(redis), *words])
 
-    async with cavetrio.open_sandbox(policy=allowing(f"127.0.0.1:{redis}")) as box:
+    policy = allowing(f"127.0.0.1:{redis}", entry_for(redis, "db.test"))
+    async with cavetrio.open_sandbox(policy=policy) as box:
         assert (await ask(box, "127.0.0.1", "set", "key", "stored")).stdout == b"OK\n"
-        assert (await ask(box, "localhost", "get", "key")).stdout == b"stored\n"
-        assert [each.target for each in (await ask(box, "db.test", "ping")).denials] == ["db.test"]
-    async with cavetrio.open_sandbox(policy=allowing(entry_for(redis, "db.test"))) as box:
-        assert (await ask(box, "db.test", "get", "key")).stdout == b"stored\n"
-        assert (await ask(box, "127.0.0.1", "get", "key")).stdout == b""
+        for name in ("localhost", "db.test"):
+            assert (await ask(box, name, "get", "key")).stdout == b"stored\n"
+        assert [each.target for each in (await ask(box, "other.test", "ping")).denials] == ["other.test"]
 
 
 async def test_p4_what_is_not_listed_fails_at_once_with_the_rule_to_add(world, snippet_entry):
@@ -130,13 +143,11 @@ async def test_p4_what_is_not_listed_fails_at_once_with_the_rule_to_add(world, s
             (TALK, {"host": "api.test", "port": other}, f"api.test:{other}", f'["api.test:{other}"]'),
             (TALK, {"host": "api.test", "port": 9}, "api.test:9", '["api.test:9"]'),
             (TALK, {"host": "public.test", "port": other}, f"public.test:{other}", "private: true"),
-            (TALK, {"host": "127.0.0.1", "port": other}, f"127.0.0.1:{other}", f'["127.0.0.1:{other}"]'),
+            (TALK, {"host": "127.0.0.1", "port": listed}, f"127.0.0.1:{listed}", f'["127.0.0.1:{listed}"]'),
             (fetch, {"url": "https://denied.test/"}, "denied.test:443", '["denied.test"]'),
         ]:
-            try:
-                denials = (
-                    await snippet(box, code, given=given)
-                ).denials  # a reset may pass for an empty answer
+            try:  # a reset may pass for an empty answer
+                denials = (await snippet(box, code, given=given)).denials
             except cavetrio.ToolFailed as error:
                 denials = error.result.denials
             assert [(each.kind, each.target) for each in denials] == [("network", target)]
@@ -145,19 +156,15 @@ async def test_p4_what_is_not_listed_fails_at_once_with_the_rule_to_add(world, s
     assert "denied.test" not in world.resolver.asked
 
 
-@pytest.mark.level("namespaces")
-async def test_waiting_for_ones_own_server_is_no_denial(snippet_entry):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        async with cavetrio.open_sandbox(snippet_entry) as box:
-            assert await denials_of(talk(box, *unused.getsockname())) == ()
-
-
 async def test_p4_the_default_is_no_network(world, snippet_entry):
     port = await world.listen(site := Site())
     async with cavetrio.open_sandbox(snippet_entry) as box:
         assert [each.target for each in await denials_of(talk(box, "api.test", port))] == ["api.test"]
         await denials_of(talk(box, "127.0.0.1", port))
+        if box.isolation == "namespaces":  # waiting for a server of one's own to start is no denial
+            with socket.socket() as unused:
+                unused.bind(("127.0.0.1", 0))
+                assert await denials_of(talk(box, *unused.getsockname())) == ()
     assert (site.connections, world.resolver.asked) == (0, [])
 
 
@@ -268,18 +275,8 @@ async def test_a_module_may_connect_as_it_loads(world, tmp_path):
             assert (await box.call("ask", {"text": text})).value == text
 
 
-async def test_methods_and_paths(world):
-    port = await world.listen(site := Site(), "api.test")
-    script = """for how in $0/v1/a "-XPUT $0/v1/a" $0/v1/../a; do
-        curl -s --path-as-is -o a -w '%{http_code} ' $how
-    done"""
-    policy = allowing(entry_for(port) | {"methods": ["GET"], "paths": ["/v1/*"]})
-    async with cavetrio.open_sandbox(policy=policy) as box:
-        result = await box.run(["sh", "-c", script, f"https://api.test:{port}"])
-    assert (result.stdout, len(result.denials), len(site.requests)) == (b"200 403 403 ", 2, 1)
-
-
-async def test_an_upstream_proxy_carries_names_that_only_it_knows(world, monkeypatch):
+@pytest.mark.host_only
+async def test_an_upstream_proxy_and_only_the_authorities_that_the_host_trusts(world, monkeypatch):
     heads, site = [], Site()
 
     async def upstream(stream):
@@ -289,20 +286,15 @@ async def test_an_upstream_proxy_carries_names_that_only_it_knows(world, monkeyp
 
     monkeypatch.setenv("HTTPS_PROXY", f"http://user:hunter2@127.0.0.1:{await world.listen(upstream)}")
     monkeypatch.setenv("NO_PROXY", "exempt.invalid")
+    stranger = await world.listen(site, Authority().context_for("api.test"))
     script = "curl -fsS https://api.invalid/a && ! curl -s https://exempt.invalid/ && env"
-    async with cavetrio.open_sandbox(policy=allowing("api.invalid", "exempt.invalid")) as box:
+    policy = allowing("api.invalid", "exempt.invalid", entry_for(stranger))
+    async with cavetrio.open_sandbox(policy=policy) as box:
         result = await box.run(["sh", "-c", script])
+        assert b"certificate" in (await box.run(["curl", "-sS", f"https://api.test:{stranger}/"])).stderr
     assert (result.exit_code, len(site.requests), len(heads)) == (0, 1, 1)
     assert heads[0].startswith(b"CONNECT api.invalid:443 ") and b"dXNlcjpodW50ZXIy" in heads[0]
     assert b"hunter2" not in result.stdout
-
-
-async def test_a_private_authority_is_trusted_only_if_the_host_trusts_it(world, monkeypatch):
-    port = await world.listen(Site(), "api.test")
-    monkeypatch.delenv("SSL_CERT_FILE")
-    async with cavetrio.open_sandbox(policy=allowing(entry_for(port))) as box:
-        result = await box.run(["curl", "-sS", f"https://api.test:{port}/"])
-    assert b"certificate" in result.stderr
 
 
 async def test_cancelling_mid_download_closes_the_upstream_connection(world):
@@ -329,6 +321,7 @@ async def test_cancelling_mid_download_closes_the_upstream_connection(world):
                 await closed.wait()
 
 
+@pytest.mark.host_only
 async def test_too_many_connections_are_refused_and_the_call_goes_on(world, snippet_entry):
     port = await world.listen(echo)
     code = """
@@ -348,6 +341,7 @@ async def test_too_many_connections_are_refused_and_the_call_goes_on(world, snip
         assert (await talk(box, "localhost", port)).value == "hello"
 
 
+@pytest.mark.host_only
 def test_a_call_without_network_loads_nothing_of_the_proxy(snippet_entry):
     host = """
 import sys, cavetrio

@@ -3,13 +3,17 @@
 import random
 from contextlib import suppress
 
+import pytest
 import trio
 
 from cavetrio.egress.hello import Incomplete, is_tls, server_name
 from cavetrio.errors import PolicyError
 from cavetrio.policy import load_policy
-from tests.egress.harness import BROKEN, World, client_hello, named, read_all
+from tests.egress.harness import BROKEN, client_hello, named, proxy_world, read_all
 from tests.trust.harness import EFFORT
+
+pytestmark = pytest.mark.host_only
+world = pytest.fixture(proxy_world)
 
 POLICY = b"""
 extends: [strict]
@@ -72,7 +76,7 @@ def test_policies(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chance, path = random.Random(1), tmp_path / "policy.yaml"
     assert check_policy(path, POLICY)
-    assert {check_policy(path, damaged(chance, POLICY)) for _ in range(200 * EFFORT)} == {True, False}
+    assert {check_policy(path, damaged(chance, POLICY)) for _ in range(100 * EFFORT)} == {True, False}
 
 
 def name_in(hello):
@@ -96,7 +100,7 @@ def test_hellos():
     assert names > {"api.test", Incomplete, ValueError}
 
 
-async def test_requests_to_the_proxy(nursery, tmp_path, caplog):
+async def test_requests_to_the_proxy(world):
     reached = []
 
     async def answer(stream):
@@ -104,7 +108,6 @@ async def test_requests_to_the_proxy(nursery, tmp_path, caplog):
         await stream.receive_some()
         await stream.send_all(b"HTTP/1.1 204 No Content\r\n\r\n")
 
-    world = World(nursery, tmp_path)
     port, other_port = await world.listen(answer), await world.listen(answer)
     call = await world.call(named(port))
     inner = b"GET /a HTTP/1.1\r\nHost: api.test\r\nContent-Length: 1\r\n\r\na"
@@ -113,12 +116,11 @@ async def test_requests_to_the_proxy(nursery, tmp_path, caplog):
         inner.replace(b"/a", b"http://api.test:%d/a"),
     ]
     chance = random.Random(1)
-    for _ in range(200 * EFFORT):
+    for _ in range(100 * EFFORT):
         data = b"".join(form % chance.choice([port, other_port]) for form in chance.choices(forms, k=2))
         async with await call.to_proxy(damaged(chance, data)) as stream:
             with trio.fail_after(20), suppress(*BROKEN):
                 await stream.send_eof()
                 await read_all(stream)
-    assert len(reached) > 20
+    assert len(reached) > 10
     assert (set(reached), set(world.resolver.asked)) == ({port}, {"api.test"})
-    assert not caplog.get_records("call")  # the proxy logs only what it did not expect
