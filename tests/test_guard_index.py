@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import gc
 import os
 import random
 import shutil
@@ -204,6 +205,15 @@ def test_a_changed_secret_gives_a_new_object(project, tree, change):
     change(project.root / "a/.env")
     assert now(index) is not before
     assert index.masks == before == project.masks(hidden=["a/.env"])
+
+
+def test_an_ordinary_folder_adds_one_object_for_the_hosts_collector(project):
+    for number in range(500):
+        (project.root / str(number)).mkdir()
+    project.index({"0": True})
+    before = len(gc.get_objects())
+    project.index()
+    assert len(gc.get_objects()) - before < 2 * 500
 
 
 def test_a_replaced_read_only_file_gives_a_new_object(project):

@@ -65,7 +65,7 @@ class _Instance:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.fd = -1
-        self.holders: dict[int, set[Watcher[Any]]] = {}
+        self.holders: dict[int, tuple[Watcher[Any], ...]] = {}
         self._calls = 0
 
     def add(self, path: bytes, mask: int, holder: Watcher[Any]) -> int:
@@ -77,11 +77,12 @@ class _Instance:
         watch: int = _libc.inotify_add_watch(self.fd, path, mask | _ONLY_FOLDER | _MASK_ADD)
         if watch < 0:
             raise OSError(ctypes.get_errno(), "inotify_add_watch failed")
-        self.holders.setdefault(watch, set()).add(holder)
+        if holder not in (holders := self.holders.get(watch, ())):
+            self.holders[watch] = holders + holder.alone if holders else holder.alone
         return watch
 
     def release(self, watch: int, holder: Watcher[Any]) -> None:
-        self.holders[watch].discard(holder)
+        self.holders[watch] = tuple(each for each in self.holders[watch] if each is not holder)
         if not self.holders[watch]:
             del self.holders[watch]
             _libc.inotify_rm_watch(self.fd, watch)  # fails only if it went with its folder
@@ -142,6 +143,11 @@ class Watcher(Generic[T]):
         self.lost = False  # events were missed
         self._instance = _instance
         self._pending: dict[tuple[T, str], int] = {}
+        self.alone = (self,)
+        # The usual watch is of a whole folder, for one listener. A large tree's take no container each.
+        self._usual_listener: dict[int, T] = {}
+        self._usual_watch: dict[T, int] = {}
+        # The others.
         self._listeners: dict[int, dict[str | None, set[T]]] = {}
         self._places: dict[T, set[tuple[int, str | None]]] = {}
         self._devices: dict[int, bool] = {}
@@ -161,30 +167,40 @@ class Watcher(Generic[T]):
         try:
             with self._instance.lock:
                 watch = self._instance.add(path, mask, self)
-                self._listeners.setdefault(watch, {}).setdefault(name, set()).add(listener)
+                if name is None and watch not in self._usual_listener and listener not in self._usual_watch:
+                    self._usual_listener[watch], self._usual_watch[listener] = listener, watch
+                else:
+                    self._listeners.setdefault(watch, {}).setdefault(name, set()).add(listener)
+                    self._places.setdefault(listener, set()).add((watch, name))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 self.close()  # the user's other programs need watches too
                 self.exhausted = True
             return False
-        self._places.setdefault(listener, set()).add((watch, name))
         return self._devices[device]
 
     def forget(self, listener: T) -> None:
-        for watch, name in self._places.pop(listener, ()):
-            with self._instance.lock:
+        with self._instance.lock:
+            if (usual := self._usual_watch.pop(listener, None)) is not None:
+                del self._usual_listener[usual]
+                self._release_if_unused(usual)
+            for watch, name in self._places.pop(listener, ()):
                 names = self._listeners[watch]
                 names[name].discard(listener)
                 if not names[name]:
                     del names[name]
                 if not names:
                     del self._listeners[watch]
-                    self._instance.release(watch, self)
+                    self._release_if_unused(watch)
+
+    def _release_if_unused(self, watch: int) -> None:
+        if watch not in self._usual_listener and watch not in self._listeners:
+            self._instance.release(watch, self)
 
     def close(self) -> None:
         self.lost = True
         if self._instance is _instance:
-            for listener in list(self._places):
+            for listener in [*self._usual_watch, *self._places]:
                 self.forget(listener)
 
     def take(self, *, block: bool) -> dict[tuple[T, str], int] | None:
@@ -209,8 +225,9 @@ class Watcher(Generic[T]):
         if mask & _UNMOUNT or len(self._pending) > _MAX_PENDING:
             self.lost = True
         elif name:
-            names = self._listeners[watch]
-            for listener in (*names.get(None, ()), *names.get(name, ())):
+            names = self._listeners.get(watch, {})
+            usual = [self._usual_listener[watch]] if watch in self._usual_listener else []
+            for listener in (*usual, *names.get(None, ()), *names.get(name, ())):
                 self._pending[listener, name] = self._pending.get((listener, name), 0) | mask
 
 

@@ -55,7 +55,7 @@ class Scope(NamedTuple):
     pending: Matches
     held: Mapping[_Kind, Rule]
     verdict: Verdict | None = None
-    free: int = 0  # ancestors whose paths are no longer than this can be renamed with no effect on it
+    free: int = 0  # ancestors with paths no longer than this can be renamed with no effect on the verdict
     spared: bool = False
     lifted: bool = False  # a default matches here, but this very path is granted
 
@@ -112,6 +112,9 @@ class Guards:
         if outer.spared:
             return outer
         pending = {node: free for node, free in outer.pending.items() if node.repeats}
+        is_plain = not (matches or outer.held or outer.lifted or path in self._spared)
+        if is_plain and len(pending) == len(outer.pending):
+            return outer  # so that most folders share one
         held = dict(outer.held)
         free = outer.free if held else len(path)
         for node, node_free in matches.items():

@@ -2,6 +2,9 @@
 
 A symlink that takes a pattern further starts a walk of its own at its target, with that pattern alone.
 So what one walk finds never depends on another, and dropping the link drops just what it caused.
+
+The walk runs in a thread, but a collection of garbage stops every thread, and one is due after so many new
+containers. So an ordinary folder is kept as a single object, here and in `inotify`.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Literal
 
 from ..errors import CallRefused
@@ -26,6 +30,8 @@ _ENTRIES = inotify.REPLACED | inotify.ATTRIB
 _CONTENTS = inotify.MODIFY | inotify.CLOSE_WRITE
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _NO_SCOPE = Scope({}, {})
+_NO_CHILDREN: dict[str, Entry] = {}  # shared, and never added to
+_BATCH = 500  # names matched at once; a whole large folder would hold the interpreter's lock for long
 
 Mark = Literal["hidden", "read_only", "writable", "pinned"]
 
@@ -67,9 +73,13 @@ class Entry:
         self.scope = scope
         self.writable = writable
         self.via: Link | None = parent if isinstance(parent, Link) else parent.via if parent else None
-        self.children: dict[str, Entry] = {}  # by path
+        self.children = _NO_CHILDREN  # by path
         self.listed: bool | None = None  # None if there was no need to try
         self.alive = True
+
+    def adopt(self, child: Entry) -> None:
+        self.children = self.children or {}
+        self.children[child.path] = child
 
     def paths_named(self, name: str) -> list[str]:
         """What an event for this listener may be about."""
@@ -295,8 +305,11 @@ class Walk:
             self.polled.add(folder)
             polled = True
         with os.scandir(fd) as listing:
-            items = {item.name: item for item in listing}
+            while items := {item.name: item for item in islice(listing, _BATCH)}:
+                self._add_each(folder, items, polled)
         folder.listed = True
+
+    def _add_each(self, folder: Entry, items: dict[str, os.DirEntry[str]], polled: bool) -> None:
         matches = self._guards.match(folder.scope, folder.path, items)
         take_all = folder.scope.denies_beneath or folder.path in self._above_trees
         prefix = folder.path.rstrip("/") + "/"
@@ -322,7 +335,7 @@ class Walk:
             self._links += 1
             if self._links > MAX_LINKS:
                 raise too_many("symlinks", MAX_LINKS, path)
-            link = folder.children[path] = Link(path, folder, dict.fromkeys(matches, 0))
+            folder.adopt(link := Link(path, folder, dict.fromkeys(matches, 0)))
             self._queue.append((link, polled))
             if self._guards.enter(_NO_SCOPE, path, path, os.path.isdir(path), matches).verdict:
                 self._mark(link, "pinned")
@@ -347,7 +360,7 @@ class Walk:
                 self._queue.append((entry, polled))
             elif entry not in self.marks:
                 return
-        parent.children[entry.path] = entry
+        parent.adopt(entry)
 
     def _mark(self, entry: Entry, mark: Mark) -> None:
         self.marks[entry] = mark
