@@ -33,6 +33,7 @@ from .transcript import Transcript
 
 if TYPE_CHECKING:
     from .core import Supervisor
+    from .lane import Lane
     from .pool import Pool
     from .requests import Arguments, StepArguments
 
@@ -55,6 +56,7 @@ class SessionState:
         self.turn = trio.Semaphore(1)
         self.is_open = False
         self._files = files.Workspace()
+        self._borrower: Lane | None = None  # of its scratch space, for commands
         self._connections = trio.CancelScope()
         self._steps = 0  # those that stand: the sleeping copy must hold as many
         self._unconfirmed: Job | None = None  # it has finished, and its caller has yet to get the result
@@ -146,7 +148,7 @@ class SessionState:
         self._unreported = self._unreported or Transcript(self._saving)
         if not await self._settle(job, self._unreported):
             return endings.conclude(job, None, transcript, Usage(), {})
-        job.borrow_scratch, job.known_files = self._lend_scratch, self._files
+        job.borrow_scratch, job.known_files, self._borrower = self._lend_scratch, self._files, job.lane
         return await run_call(job, transcript)
 
     async def _lend_scratch(self) -> int:
@@ -337,6 +339,8 @@ class SessionState:
             self.is_open = False
             self._connections.cancel()
             self._rescue.close()
+            if self._borrower:
+                self._borrower.give_back(self._lend_scratch)
             self._pool.release(self._cell)
 
 
