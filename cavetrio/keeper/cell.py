@@ -18,15 +18,17 @@ from __future__ import annotations
 
 import os
 import select
-import socket
 import time
 
-from ..linux.processes import open_pidfd, read_proc
+from ..linux.processes import cpu_seconds_of, open_pidfd, read_proc
+from ..linux.sockets import Socket
 from ..wire import layout, packets
 from .meter import Meter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from ..wire.blueprint import Blueprint, View
     from .level import Site
 
@@ -42,7 +44,7 @@ _QUICK_STEP_MS = 2
 
 
 class Cell:
-    def __init__(self, site: Site, blueprint: Blueprint, view: View, link: socket.socket) -> None:
+    def __init__(self, site: Site, blueprint: Blueprint, view: View, link: Socket) -> None:
         self._site = site
         self._link = link
         self._workspace = view["workspace"][0] if view["workspace"] else site.workspace
@@ -53,6 +55,7 @@ class Cell:
         self._has_begun = False
         self._is_step_unmeasured = False
         self._spared: int | None = None
+        self._clocks: dict[int, float | None] = {}  # by pid, as of the last look between calls
 
     def serve(self) -> None:
         """Returns when the supervisor hangs up."""
@@ -64,7 +67,7 @@ class Cell:
         while True:
             # A command's worker runs nothing of the user's while it waits.
             if not incoming.poll(None if deadline is None and self._runs_commands else pause * 1000):
-                pause = self._look(pause, deadline)
+                pause = self._look_between_calls(pause) if deadline is None else self._look(deadline)
                 continue
             try:
                 message, _ = packets.receive(self._link)
@@ -74,7 +77,7 @@ class Cell:
                 self._begin(incoming)
                 pause, deadline = _QUICKEST_LOOK, time.monotonic() + message[1] + _DEADLINE_GRACE
                 continue
-            pause, deadline = _FIRST_IDLE_LOOK, None
+            pause, deadline, self._clocks = _FIRST_IDLE_LOOK, None, {}
             if message[0] == "renew":
                 self._renew()
             elif message[0] == "end":
@@ -106,15 +109,24 @@ class Cell:
         self._is_step_unmeasured = False
         self._meter.begin_step(self._site.processes())
 
-    def _look(self, last_pause: float, deadline: float | None) -> float:
+    def _look(self, deadline: float) -> float:
         """Hold the tree to its limits. Returns how long to wait before looking again."""
         cost_before = time.thread_time()
         self._reap()
-        self._enforce(is_late=deadline is not None and time.monotonic() > deadline)
-        if deadline is None:
-            return min(last_pause * 2, _SLOWEST_IDLE_LOOK)
+        self._enforce(is_late=time.monotonic() > deadline)
         cost = time.thread_time() - cost_before
         return max(_QUICKEST_LOOK, min(cost / _SHARE_OF_A_CORE, _SLOWEST_LOOK))
+
+    def _look_between_calls(self, last_pause: float) -> float:
+        """Processes that have not run have started nothing and taken nothing, so their clocks are enough."""
+        if self._clocks and self._clocks == _read_clocks(self._clocks):
+            return min(last_pause * 2, _SLOWEST_IDLE_LOOK)
+        self._reap()
+        self._clocks = _read_clocks(self._site.processes())
+        if list(self._clocks) != self._site.processes():
+            self._clocks = {}
+        self._enforce()
+        return _FIRST_IDLE_LOOK if self._clocks else min(last_pause * 2, _SLOWEST_IDLE_LOOK)
 
     def _enforce(self, *, is_late: bool = False, is_last: bool = False) -> None:
         if self._has_killed and not self._is_session:
@@ -176,6 +188,10 @@ class Cell:
         ruleset, folder_times = self._site.ruleset()
         handles = [ruleset, os.open(self._site.workspace, os.O_RDONLY | os.O_DIRECTORY)]
         self._send(("ready", self._workspace, self._site.environment, folder_times), handles)
+
+
+def _read_clocks(pids: Iterable[int]) -> dict[int, float | None]:
+    return {pid: cpu_seconds_of(pid) for pid in pids}
 
 
 def _is_sleeping_copy(pid: int) -> bool:

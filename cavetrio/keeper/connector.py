@@ -6,14 +6,15 @@ ABI 9 neither does Landlock. Doing the call here also lets clients that know no 
 
 from __future__ import annotations
 
+import _socket
 import errno
 import os
 import select
-import socket
 import struct
 
 from ..linux import processes
 from ..linux.libc import syscall
+from ..linux.sockets import Socket
 from ..wire import packets
 from .ward import Refused
 
@@ -38,15 +39,15 @@ class Address:
             raise OSError(errno.EINVAL, "bad address size")
         self.raw = raw = processes.read_memory(call.thread, call.arguments[1], size)
         self.family = struct.unpack_from("H", raw.ljust(2))[0]
-        self.path = os.fsdecode(raw[2:].split(b"\0")[0]) if self.family == socket.AF_UNIX else ""
+        self.path = os.fsdecode(raw[2:].split(b"\0")[0]) if self.family == _socket.AF_UNIX else ""
         self.port = int.from_bytes(raw[2:4])
         packed = b""
-        if self.family == socket.AF_INET and len(raw) >= 16:
+        if self.family == _socket.AF_INET and len(raw) >= 16:
             packed = raw[4:8]
-        elif self.family == socket.AF_INET6 and len(raw) >= 24:
+        elif self.family == _socket.AF_INET6 and len(raw) >= 24:
             packed = raw[8:24].removeprefix(_MAPPED_IPV4)
         self.host = (
-            packed and socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+            packed and _socket.inet_ntop(_socket.AF_INET if len(packed) == 4 else _socket.AF_INET6, packed)
         ) or ""
 
     def __str__(self) -> str:
@@ -68,12 +69,12 @@ def connect(descriptor: int, address: bytes) -> None:
 
 def connect_to_file(descriptor: int, file: int) -> None:
     """To the very socket file that has been examined."""
-    connect(descriptor, struct.pack("H", socket.AF_UNIX) + b"/proc/self/fd/%d" % file)
+    connect(descriptor, struct.pack("H", _socket.AF_UNIX) + b"/proc/self/fd/%d" % file)
 
 
 def pack(host: str, port: int) -> bytes:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    start, packed = struct.pack("H", family) + port.to_bytes(2), socket.inet_pton(family, host)
+    family = _socket.AF_INET6 if ":" in host else _socket.AF_INET
+    start, packed = struct.pack("H", family) + port.to_bytes(2), _socket.inet_pton(family, host)
     return start + (bytes(4) + packed + bytes(4) if ":" in host else packed + bytes(8))
 
 
@@ -88,26 +89,26 @@ def _connect_now(descriptor: int, address: bytes) -> None:
         connect(descriptor, address)  # collects the outcome
 
 
-def pair_with(client: socket.socket) -> socket.socket:
+def pair_with(client: _socket.socket) -> Socket:
     """Connect a TCP socket over this thread's loopback, and return the other end. Nobody else can have it."""
-    host = "::1" if client.family == socket.AF_INET6 else "127.0.0.1"
-    with socket.socket(client.family) as listener:
+    host = "::1" if client.family == _socket.AF_INET6 else "127.0.0.1"
+    with Socket(client.family) as listener:
         listener.bind((host, 0))
         listener.listen()
         listener.settimeout(_PATIENCE)
         _connect_now(client.fileno(), pack(host, listener.getsockname()[1]))
         while True:
-            server, peer = listener.accept()
+            server, peer = listener.accept_one()
             if peer == client.getsockname():
                 return server
             server.close()
 
 
-def connect_to_supervisor(call: Notification, ward: Ward, client: socket.socket, address: Address) -> None:
+def connect_to_supervisor(call: Notification, ward: Ward, client: _socket.socket, address: Address) -> None:
     if ward.gate is None:
         raise Refused(str(address))  # the template is no call, so it has no rights
     with pair_with(client) as server:
-        client.send(f"{address.host} {address.port}\n".encode(), socket.MSG_DONTWAIT)
+        client.send(f"{address.host} {address.port}\n".encode(), _socket.MSG_DONTWAIT)
         # Never queued for later, when the cell may be serving another call.
         call.check_waiting()
-        packets.send_bytes(ward.gate, b"+", [server.fileno()], socket.MSG_DONTWAIT)
+        packets.send_bytes(ward.gate, b"+", [server.fileno()], _socket.MSG_DONTWAIT)

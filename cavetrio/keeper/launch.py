@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import resource
-import socket
 
 from ..linux import landlock, namespaces, prctl, processes, seccomp
+from ..linux.sockets import Socket
 from ..wire import packets
 from ..wire.frames import CHANNEL
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .level import Level
 
 
-def become_template(level: Level, blueprint: Blueprint, control: int, keeper: socket.socket) -> NoReturn:
+def become_template(level: Level, blueprint: Blueprint, control: int, keeper: Socket) -> NoReturn:
     # While /proc can still be written: if memory runs out, the kernel should pick us, not the host.
     namespaces.write_setting("/proc/self/oom_score_adj", "1000")
     # Mounts and capabilities come first, as a process under Landlock can mount nothing.

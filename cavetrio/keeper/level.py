@@ -8,12 +8,12 @@ from ..wire import packets
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import socket
     from collections.abc import Callable, Iterable
     from resource import struct_rusage
     from typing import NoReturn, Protocol
 
     from ..linux.seccomp import Notification
+    from ..linux.sockets import Socket
     from ..wire.blueprint import BindMode, Blueprint, View
     from .ward import Ward
 
@@ -47,9 +47,7 @@ if TYPE_CHECKING:
             """In the process that is to be the template. Returns its Landlock layer and its variables."""
 
         def adopt_template(self, pid: int) -> None: ...
-        def start_cell(
-            self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None
-        ) -> int | None:
+        def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> int | None:
             """Returns a descriptor that has been added to `watched`, if there is one."""
 
         def ward_of(self, call: Notification) -> Ward: ...
@@ -69,7 +67,7 @@ def fingerprint(folders: Iterable[str]) -> list[object]:
     return marks
 
 
-def run_and_exit(link: socket.socket, job: Callable[[], object]) -> NoReturn:
+def run_and_exit(link: Socket, job: Callable[[], object]) -> NoReturn:
     try:
         job()
     except (EOFError, ConnectionError):
@@ -80,9 +78,9 @@ def run_and_exit(link: socket.socket, job: Callable[[], object]) -> NoReturn:
         os._exit(0)
 
 
-def report_failure(link: socket.socket, error: Exception) -> None:
+def report_failure(link: Socket, error: Exception) -> None:
     packets.send(link, ("failed", f"{type(error).__name__}: {error}"))
 
 
-def fork(link: socket.socket, job: Callable[[], object]) -> int:
+def fork(link: Socket, job: Callable[[], object]) -> int:
     return os.fork() or run_and_exit(link, job)

@@ -1,20 +1,21 @@
 """The keeper of one plan. It starts the template and the cells, and when it exits, they all die.
 
-supervisor -> keeper   ("plan", blueprint, view)   once, with the template's control socket
+supervisor -> keeper   ("plan", blueprint, view)   once, with the template's control socket and the files
                        ("cell", view)              with the cell's link and gate, and any scratch it borrows
 keeper -> supervisor   ("failed", reason), or ("exited", status) of the template
 """
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` has enums, which are slow to import
+import gc
 import os
 import select
-import signal
-import socket
 import sys
 
 from ..linux.processes import open_pidfd
-from ..wire import packets
+from ..linux.sockets import Socket, packet_pair
+from ..wire import bulk, packets
 from .launch import become_template
 from .level import fork, run_and_exit
 from .referee import Referee
@@ -28,24 +29,26 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
-    lifeline = socket.socket(fileno=int(sys.argv[1]))
+    lifeline = Socket(fileno=int(sys.argv[1]))
     host = int(sys.argv[2])  # a pidfd: a fork of the host would hold the lifeline open after its death
     run_and_exit(lifeline, lambda: _start(lifeline, host))
 
 
-def _start(lifeline: socket.socket, host: int) -> None:
+def _start(lifeline: Socket, host: int) -> None:
     # What the host ignores or blocks would pass down to every command. And pid 1 receives only the
     # signals that it handles, so it handles none.
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP, _signal.SIGPIPE}:
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     if lifeline.fileno() not in _wait_for_any(lifeline.fileno(), host):
         return
-    (_, blueprint, view), (control,) = packets.receive(lifeline)
+    (_, blueprint, view), (control, files) = packets.receive(lifeline)
+    blueprint["files"] = bulk.read(blueprint["files"], files)
     if blueprint["level"] == "namespaces":
         from .with_namespaces.level import run
     else:
         from .with_landlock.level import run
+    gc.enable()
     run(blueprint, view, lifeline, control, lambda level: _serve(level, blueprint, lifeline, host, control))
 
 
@@ -56,9 +59,9 @@ def _wait_for_any(*descriptors: int) -> list[int]:
     return [descriptor for descriptor, _ in events.poll()]
 
 
-def _serve(level: Level, blueprint: Blueprint, lifeline: socket.socket, host: int, control: int) -> None:
+def _serve(level: Level, blueprint: Blueprint, lifeline: Socket, host: int, control: int) -> None:
     """Returns when the host or the template has gone."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours, theirs = packet_pair()
     with ours:
         with theirs:
             template = fork(lifeline, lambda: become_template(level, blueprint, control, theirs))
@@ -84,6 +87,6 @@ def _serve(level: Level, blueprint: Blueprint, lifeline: socket.socket, host: in
                 level.watched.pop(descriptor)()
             else:
                 (_, view), (link, gate, *borrowed) = packets.receive(lifeline)
-                links = socket.socket(fileno=link), socket.socket(fileno=gate)
+                links = Socket(fileno=link), Socket(fileno=gate)
                 if handle := level.start_cell(view, *links, borrowed[0] if borrowed else None):
                     events.register(handle, select.EPOLLIN)

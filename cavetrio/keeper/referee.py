@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
-import socket
 
 from ..linux import processes, seccomp
 from ..linux.paths import locate_within
 from ..linux.seccomp import Notification
+from ..linux.sockets import Socket
 from ..wire import packets
 from ..wire.watched import FORKS
 from . import arguments
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Referee:
     def __init__(
-        self, level: Level, blueprint: Blueprint, listener: int, template: int, lifeline: socket.socket
+        self, level: Level, blueprint: Blueprint, listener: int, template: int, lifeline: Socket
     ) -> None:
         self._level = level
         self._blueprint = blueprint

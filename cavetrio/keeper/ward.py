@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import _socket
 import _thread
 import errno
-import socket
 
+from ..linux.sockets import Socket
 from ..wire import packets
 
 TYPE_CHECKING = False
@@ -27,7 +28,7 @@ class Refused(Exception):
 class Ward:
     """Each level has its own kind. The template's has neither link nor gate."""
 
-    def __init__(self, link: socket.socket | None, gate: socket.socket | None) -> None:
+    def __init__(self, link: Socket | None, gate: Socket | None) -> None:
         self.link = link
         self.gate = gate  # takes the connections that the supervisor is to serve
         self.may_start_command = False
@@ -79,6 +80,6 @@ class Ward:
         try:
             call.check_waiting()
             if self.link:
-                packets.send(self.link, ("denied", kind, target), flags=socket.MSG_DONTWAIT)
+                packets.send(self.link, ("denied", kind, target), flags=_socket.MSG_DONTWAIT)
         except OSError:
             return  # the call is over, or the supervisor has more reports than it has read

@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import os
 import select
+import time
 
 from .libc import syscall
 
+SIGKILL, SIGCONT, SIGSTOP = 9, 18, 19  # `signal` is slow to import
+
 _LAST_DESCRIPTOR = 0xFFFF_FFFF
 _SAME_MEMORY = 1
-_SIGKILL = 9
 _CLOSE_ON_EXEC = 1
 
 
@@ -34,7 +36,7 @@ def open_pidfd(pid: int) -> int:
 
 def kill_by_pidfd(pidfd: int) -> None:
     try:
-        syscall("pidfd_send_signal", pidfd, _SIGKILL, None, 0)
+        syscall("pidfd_send_signal", pidfd, SIGKILL, None, 0)
     except ProcessLookupError:
         return
 
@@ -59,6 +61,14 @@ def proc_field(text: bytes, name: bytes) -> int:
 
 def status_field(thread: int, name: bytes) -> int:
     return proc_field(read_proc(f"/proc/{thread}/status"), name)
+
+
+def cpu_seconds_of(pid: int) -> float | None:
+    """Of all its threads, to the nanosecond. None if it has gone."""
+    try:
+        return time.clock_gettime(~pid << 3 | 2)  # the kernel's id of a process's CPU clock
+    except OSError:
+        return None
 
 
 def read_memory(thread: int, address: int, size: int) -> bytes:

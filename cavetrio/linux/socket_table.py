@@ -5,7 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import struct
-from _socket import AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, IPPROTO_TCP, IPPROTO_UDP, SOCK_RAW, socket
+from _socket import AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, IPPROTO_TCP, IPPROTO_UDP, SOCK_RAW
+
+from .sockets import Socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,8 +68,7 @@ def _unix(states: int, show: int) -> Iterator[tuple[bytes, dict[int, bytes]]]:
 
 def _list(request: bytes, fixed_size: int) -> Iterator[tuple[bytes, dict[int, bytes]]]:
     """Each socket's fixed fields, and its attributes by their number."""
-    kernel = socket(AF_NETLINK, SOCK_RAW, _SOCK_DIAG)
-    try:
+    with Socket(AF_NETLINK, SOCK_RAW, _SOCK_DIAG) as kernel:
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _REQUEST_ALL, 0, 0) + request)
         while True:
             replies, at = kernel.recv(1 << 16), 0
@@ -80,8 +81,6 @@ def _list(request: bytes, fixed_size: int) -> Iterator[tuple[bytes, dict[int, by
                     raise OSError(number or errno.EPROTO, "the sockets cannot be listed")
                 else:
                     return
-    finally:
-        kernel.close()
 
 
 def _attributes(data: bytes) -> dict[int, bytes]:

@@ -23,8 +23,12 @@ PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath
 
 
 def start_command(executable: str, flags: str, module: str, paths: list[str]) -> list[str]:
-    """The command line that runs one of our modules' `main`, with `paths` after the standard library."""
-    return [executable, flags, "-c", f"import sys; sys.path += {paths!a}; from {module} import main; main()"]
+    """The command line that runs one of our modules' `main`, with `paths` after the standard library.
+
+    The collector would find nothing among the imports, so it is off until `main` has done with them.
+    """
+    code = f"import gc, sys; gc.disable(); sys.path += {paths!a}; from {module} import main; main()"
+    return [executable, flags, "-c", code]
 
 
 def loader_environment() -> dict[str, str]:
@@ -101,7 +105,7 @@ def make_blueprint(
 def make_program(plan: Plan, level: Level) -> Program:
     staged = plan.staged
     libraries = list(staged.libraries) if staged else []
-    if staged and any(b"async def" in staged.files[path] for path in staged.code):
+    if staged and staged.has_coroutines:
         libraries.append("asyncio")
     return {
         "role": plan.role,

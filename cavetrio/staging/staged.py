@@ -32,6 +32,7 @@ class Staged:
     read_grants: tuple[str, ...]
     libraries: tuple[str, ...]  # safe to import ahead of the user's modules, in order; any of them may fail
     shadowed: tuple[str, ...]  # top-level names where the user's module takes the place of a library
+    has_coroutines: bool
 
 
 def stage(
@@ -76,6 +77,7 @@ def stage(
         read_grants=_read_grants(graph),
         libraries=libraries,
         shadowed=shadowed,
+        has_coroutines=any(b"async def" in graph.files.contents[path] for path in graph.scans),
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import select
 import socket
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..linux.paths import have_changed
-from ..linux.processes import kill_by_pidfd, proc_field, read_proc
+from ..linux.processes import cpu_seconds_of, kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
 from .keeper import FilesChanged, Keeper
@@ -80,12 +79,7 @@ class Worker:
 
     def cpu_seconds(self) -> float | None:
         """None if that can no longer be told."""
-        if self._status is None:
-            return None
-        try:
-            return time.clock_gettime(~self._pid << 3 | 2)  # the kernel's id of a process's CPU clock
-        except OSError:
-            return None
+        return None if self._status is None else cpu_seconds_of(self._pid)
 
     def measure(self) -> tuple[float, int] | None:
         """Its CPU seconds and peak memory."""

@@ -8,23 +8,24 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from ..errors import IsolationError, SandboxError, WorkerFailed
-from ..linux.processes import kill_by_pidfd, open_pidfd
+from ..linux.processes import Descriptor, kill_by_pidfd, open_pidfd
 from ..policy.blueprints import PACKAGE_PARENT, loader_environment, start_command
 from ..staging import find_interpreter
-from ..wire import codec, packets
+from ..wire import bulk, codec, packets
 from . import endings
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint, Level, Program, View
 
 _LONGEST_REPORT = 1 << 17
+_LARGE = 1 << 19  # bytes that take about a millisecond to copy
 _ABOUT_A_PATH = ("FileNotFoundError", "NotADirectoryError", f"OSError: [Errno {errno.ELOOP}]")
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETOOMANYREFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -102,9 +103,11 @@ class Keeper:
         self._level = blueprint["level"]
         self._control, theirs = _link_pair()
         try:
-            with theirs:
-                await self._send(self._lifeline, ("plan", blueprint, view), [theirs.fileno()])
-            await self._send(self._control, (program,))
+            with theirs, await _to_file(blueprint["files"]) as files:
+                outline = blueprint | {"files": bulk.sizes_of(blueprint["files"])}
+                await self._send(self._lifeline, ("plan", outline, view), [theirs.fileno(), files])
+            with await _to_file(program["code"]) as code:
+                await self._send(self._control, (program | {"code": bulk.sizes_of(program["code"])},), [code])
             await trio.lowlevel.wait_readable(self._control)
             report, descriptors = packets.receive_bytes(self._control, _LONGEST_REPORT)
         except (EOFError, ConnectionError):
@@ -212,6 +215,11 @@ class Keeper:
             await trio.lowlevel.wait_readable(self._process.stderr.fileno())
             if not os.read(self._process.stderr.fileno(), _LONGEST_REPORT):
                 return
+
+
+async def _to_file(contents: Mapping[str, bytes]) -> Descriptor:
+    is_large = sum(map(len, contents.values())) > _LARGE
+    return await trio.to_thread.run_sync(bulk.write, contents) if is_large else bulk.write(contents)
 
 
 def cannot_confine(cause: str) -> IsolationError:

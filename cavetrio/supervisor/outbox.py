@@ -13,7 +13,7 @@ from typing import Any
 import trio
 
 from ..linux.processes import Descriptor
-from ..wire import packets
+from ..wire import bulk, packets
 from ..wire.frames import HEADER
 from .job import Job
 
@@ -31,8 +31,8 @@ class Outbox:
 
     def send_request(self, job: Job) -> None:
         request, files = job.request, job.request["files"]
-        if files:  # their contents follow the message as they are, which spares copying them into it
-            request = request | {"files": {name: len(content) for name, content in files.items()}}
+        if files:
+            request = request | {"files": bulk.sizes_of(files)}
         if job.stdin is None:
             return self.send(request, files.values(), job.descriptors)
         reader, writer = os.pipe()
@@ -54,9 +54,9 @@ class Outbox:
             return  # it has died, and the template will say how
         if sent < len(body) or contents:
             self.is_busy = True
-            self.nursery.start_soon(self._send_rest, [memoryview(body)[sent:], *contents])
+            self.nursery.start_soon(self._send_rest, memoryview(body)[sent:], *contents)
 
-    async def _send_rest(self, parts: list[bytes | memoryview]) -> None:
+    async def _send_rest(self, *parts: bytes | memoryview) -> None:
         with suppress(ConnectionError):
             for part in parts:
                 rest = memoryview(part)

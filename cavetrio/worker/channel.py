@@ -8,7 +8,7 @@ import os
 import select
 from _socket import socket, socketpair
 
-from ..wire import packets
+from ..wire import bulk, packets
 from ..wire.frames import CHANNEL, HEADER, frame
 
 TYPE_CHECKING = False
@@ -64,10 +64,8 @@ class Channel:
                     raise EOFError
                 have += count
         message = marshal.loads(whole[HEADER.size :])
-        if files := message.get("files"):  # so far their sizes: the contents end the frame
-            start = size - sum(files.values())
-            for name, length in files.items():
-                files[name], start = whole[start : start + length], start + length
+        if sizes := message.get("files"):
+            message["files"] = bulk.cut(sizes, whole)
         return message, descriptors
 
     def send(self, body: bytes) -> None:

@@ -13,7 +13,7 @@ from _socket import socket
 
 from ..linux import namespaces
 from ..linux.processes import open_pidfd
-from ..wire import packets
+from ..wire import bulk, packets
 from ..wire.frames import CHANNEL, EXIT_REPORT
 from .confine import Cocoon
 
@@ -34,11 +34,13 @@ def main() -> NoReturn:
     control = socket(fileno=CHANNEL)
     sys.dont_write_bytecode = True
     sys.argv = ["cavetrio"]
-    program: Program = packets.receive(control)[0][0]
+    (program,), (code,) = packets.receive(control)
+    program["code"] = bulk.read(program["code"], code)
     sys.path += [path for path in program["library_paths"] if path not in sys.path]
     # Until here a failure is ours, and the supervisor reads it from stderr. From here on, noise is dropped.
     serve, load = _role(program)
     os.dup2(1, 2)
+    gc.enable()
     failure = load()
     sys.stdout.flush()
     sys.stderr.flush()

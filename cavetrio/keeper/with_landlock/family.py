@@ -9,7 +9,6 @@ from __future__ import annotations
 import _thread
 import os
 import resource
-import signal
 
 from ...linux import processes
 
@@ -74,8 +73,8 @@ def kill_descendants() -> None:
     with _orphans_lock:
         while children := _own_children():
             for pid in children:
-                _signal_group_of(pid, signal.SIGKILL)
-                processes.send_signal(pid, signal.SIGKILL)
+                _signal_group_of(pid, processes.SIGKILL)
+                processes.send_signal(pid, processes.SIGKILL)
             for pid in children:
                 os.waitpid(pid, 0)
 
@@ -123,11 +122,11 @@ class Family:
         gone = {but}
         while left := [pid for pid in self.processes() if pid not in gone]:
             for pid in filter(self.__contains__, left):
-                _signal_group_of(pid, signal.SIGKILL if but is None else signal.SIGSTOP)
-                processes.send_signal(pid, signal.SIGKILL)
+                _signal_group_of(pid, processes.SIGKILL if but is None else processes.SIGSTOP)
+                processes.send_signal(pid, processes.SIGKILL)
             for pid in filter(self.__contains__, left):
                 processes.wait_for_exit(pid)
             gone.update(left)
         if but:
-            processes.send_signal(but, signal.SIGCONT)
+            processes.send_signal(but, processes.SIGCONT)
         self.is_dying = False

@@ -8,10 +8,10 @@ import errno
 import itertools
 import os
 import resource
-import socket
 
 from ...linux import capabilities, prctl, processes
 from ...linux.processes import open_pidfd
+from ...linux.sockets import Socket
 from .. import arguments
 from ..cell import Cell
 from ..level import fork, report_failure
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    blueprint: Blueprint, view: View, lifeline: socket.socket, control: int, serve: Callable[[Level], None]
+    blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[Level], None]
 ) -> None:
     # What the keeper does for a worker, it must do with no more rights than the worker has.
     capabilities.give_up()
@@ -79,7 +79,7 @@ class _Landlock:
         self._templates_site = self._make_site(view, None, None, None)
 
     def _make_site(
-        self, view: View, link: socket.socket | None, gate: socket.socket | None, borrowed: int | None
+        self, view: View, link: Socket | None, gate: Socket | None, borrowed: int | None
     ) -> LandlockSite:
         site = LandlockSite(self._blueprint, view, self._base, next(self._marks), self._warden, borrowed)
         self._wards[site.family.mark] = LandlockWard(self._blueprint, site, link, gate, self._admit)
@@ -120,10 +120,10 @@ class _Landlock:
         call.check_waiting()
         ward.site.family.admit(call.thread)
 
-    def start_cell(self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None) -> None:
+    def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> None:
         _thread.start_new_thread(self._run_cell, (view, link, gate, borrowed))
 
-    def _run_cell(self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None) -> None:
+    def _run_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> None:
         site, failure = None, None
         try:
             site = self._make_site(view, link, gate, borrowed)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import _socket
 import _thread
 import os
-import socket
 import time
 
 from ...linux.paths import have_changed
+from ...linux.sockets import Socket
 from ...wire import layout
 from ..level import binds_of, fingerprint
 from .family import Family
@@ -67,7 +68,7 @@ class LandlockSite:
         self._when_new = fingerprint(self._folders)
 
     def handles(self) -> list[int]:
-        name_server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        name_server = Socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         name_server.bind(self.name_server)
         return [os.dup(self._warden), name_server.detach(), os.open(self.door, os.O_PATH)]
 

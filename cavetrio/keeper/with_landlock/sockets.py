@@ -164,7 +164,7 @@ class Sockets:
         """A call has no UDP, so its resolver is set to ask over TCP."""
         if len(self._name_clients) >= _MOST_NAME_CLIENTS or self._ward.gate is None:
             raise OSError(errno.ECONNREFUSED, "no name server")
-        client = connector.pair_with(held)
+        client = socket.socket(fileno=connector.pair_with(held).detach())
         self._name_clients.add(client)
         _thread.start_new_thread(self._relay_queries, (client,))
 

@@ -16,10 +16,10 @@ from .sockets import Sockets
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import socket
     from collections.abc import Callable
 
     from ...linux.seccomp import Notification
+    from ...linux.sockets import Socket
     from ...wire.blueprint import Blueprint
     from .site import LandlockSite
 
@@ -36,8 +36,8 @@ class LandlockWard(Ward):
         self,
         blueprint: Blueprint,
         site: LandlockSite,
-        link: socket.socket | None,
-        gate: socket.socket | None,
+        link: Socket | None,
+        gate: Socket | None,
         admit: Callable[[Notification], None],
     ) -> None:
         super().__init__(link, gate)

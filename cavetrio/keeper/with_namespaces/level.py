@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import _socket
 import os
-import socket
 
 from ...linux import capabilities, namespaces, prctl, processes
 from ...linux.landlock import DEVICE, WRITE
 from ...linux.processes import open_pidfd
+from ...linux.sockets import Socket
 from ...wire import layout, packets
 from ..cell import Cell
 from ..level import fork
@@ -37,11 +38,11 @@ _OWN = (
 
 
 def run(
-    blueprint: Blueprint, view: View, lifeline: socket.socket, control: int, serve: Callable[[Level], None]
+    blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[Level], None]
 ) -> None:
     namespaces.enter_user_namespace()
     namespaces.unshare(_OWN)
-    socket.sethostname(layout.HOST_NAME)
+    _socket.sethostname(layout.HOST_NAME)
     # Only a child can be in the new pid namespace. This process stays so that the host can wait for it.
     keeper = fork(lifeline, lambda: serve(_Namespaces(blueprint, view)))
     os.close(control)
@@ -78,7 +79,7 @@ class _Namespaces:
     def ward_of(self, call: Notification) -> Ward:
         return self._wards.get(os.stat(f"/proc/{call.thread}/ns/pid").st_ino, self._templates_ward)
 
-    def start_cell(self, view: View, link: socket.socket, gate: socket.socket, borrowed: int | None) -> int:
+    def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> int:
         lent = [] if borrowed is None else [borrowed]
 
         def run_cell() -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import _socket
 import os
-import signal
-import socket
 
 from ...linux import namespaces, network, processes
 from ...linux.landlock import DEVICE, READ, READ_FOLDER, WRITE
 from ...linux.processes import open_pidfd
+from ...linux.sockets import Socket
 from ...wire import layout
 from ..level import binds_of
 from ..rights import RIGHTS, make_ruleset
@@ -45,7 +45,7 @@ class NamespaceSite:
         self.lend = self._scratch.lend
 
     def handles(self) -> list[int]:
-        name_server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        name_server = Socket(_socket.AF_INET, _socket.SOCK_DGRAM)
         name_server.bind(("127.0.0.1", 53))
         # Pid 1 is the last of its namespace to go.
         return [
@@ -80,17 +80,17 @@ class NamespaceSite:
     def kill(self, *, but: int | None) -> None:
         """Returns when they have gone. No fork succeeds while a signal is pending, so none slips through."""
         _check_own_namespace()
-        if not processes.send_signal(-1, signal.SIGKILL if but is None else signal.SIGSTOP):
+        if not processes.send_signal(-1, processes.SIGKILL if but is None else processes.SIGSTOP):
             return
         gone = {but}
         while left := [pid for pid in self.processes() if pid not in gone]:
             for pid in left if but else ():
-                processes.send_signal(pid, signal.SIGKILL)
+                processes.send_signal(pid, processes.SIGKILL)
             for pid in left:
                 processes.wait_for_exit(pid)
             gone.update(left)
         if but:
-            processes.send_signal(but, signal.SIGCONT)
+            processes.send_signal(but, processes.SIGCONT)
 
 
 def _check_own_namespace() -> None:

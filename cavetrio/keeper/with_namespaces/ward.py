@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import _socket
 import errno
 import os
 import select
-import socket
 import stat
 
 from ...linux import namespaces, processes, socket_table
 from ...linux.paths import locate_within
 from ...linux.processes import Descriptor
+from ...linux.sockets import Socket
 from ...wire import layout
 from .. import connector
 from ..attribute_calls import ATTRIBUTE_CALLS, find_file, set_mode
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class NamespaceWard(Ward):
-    def __init__(self, blueprint: Blueprint, link: socket.socket | None, gate: socket.socket | None) -> None:
+    def __init__(self, blueprint: Blueprint, link: Socket | None, gate: Socket | None) -> None:
         super().__init__(link, gate)
         self._blueprint = blueprint
 
@@ -44,10 +45,10 @@ class NamespaceWard(Ward):
         address = connector.Address(call)
         process = processes.status_field(call.thread, b"Tgid")
         with Descriptor(processes.borrow_descriptor(process, call.arguments[0])) as borrowed:
-            client = socket.socket(fileno=os.dup(borrowed))
+            client = Socket(fileno=os.dup(borrowed))
         with client:
             call.check_waiting()
-            is_tcp = address.host and client.type == socket.SOCK_STREAM
+            is_tcp = address.host and client.type == _socket.SOCK_STREAM
             if address.path:
                 _connect_to_own_file(call, client, address.path)
             elif is_tcp and address.is_listed(self._blueprint):
@@ -73,7 +74,7 @@ def _locate(call: Notification, path: str, *, follow: bool) -> Descriptor:
             return Descriptor(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent))
 
 
-def _has_failed(client: socket.socket) -> bool:
+def _has_failed(client: Socket) -> bool:
     """Without taking the error, which is for the worker to read."""
     outcome = select.poll()
     outcome.register(client, select.POLLERR)
@@ -86,7 +87,7 @@ def _join_network_of(call: Notification) -> None:
         namespaces.join(namespace)
 
 
-def _connect_to_own_file(call: Notification, client: socket.socket, path: str) -> None:
+def _connect_to_own_file(call: Notification, client: Socket, path: str) -> None:
     folder = f"/proc/{call.thread}"
     path = os.path.join(os.readlink(folder + "/cwd"), path)
     with Descriptor(folder + "/root") as root, Descriptor(locate_within(root, path)) as file:
