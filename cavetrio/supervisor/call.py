@@ -62,13 +62,18 @@ def _stop_at_once(job: Job, cell: Cell, exchange: Exchange, seconds: float) -> t
     longer than the whole call. Returns the CPU seconds and peak memory, or None where this is not enough.
     """
     reply, lane = exchange.reply, job.lane
-    if reply is None or job.workspace or lane.changes_host_files:
+    if reply is None:
         return None
+    # A system call that is under way could still change the host's files: the worker's own, or at the
+    # landlock level one that the keeper makes for a process that has gone.
+    changes_host = bool(job.workspace or lane.changes_host_files)
     if reply["type"] == "exited":  # from a worker that runs none of the user's code
-        is_alone = reply["alone"] and reply["code"] == 0 and seconds < _BRIEF
+        is_over = reply["alone"] and reply["code"] == 0 and seconds < _BRIEF
+        is_over = is_over and not (changes_host and cell.is_thread)
     else:
-        is_alone = reply["type"] in ("value", "tools") and lane.plan.rules.subprocesses is False
-    if not is_alone or not files.is_empty(cell.scratch) or not (spent := cell.worker.measure()):
+        is_over = reply["type"] in ("value", "tools") and lane.plan.rules.subprocesses is False
+        is_over = is_over and not changes_host
+    if not is_over or not files.is_empty(cell.scratch) or not (spent := cell.worker.measure()):
         return None
     cell.worker.kill()
     exchange.drain(and_cell=True)

@@ -16,6 +16,7 @@ from ..linux.processes import cpu_seconds_of, kill_by_pidfd, proc_field, read_pr
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
 from .keeper import FilesChanged, Keeper
+from .threads import in_thread
 
 if TYPE_CHECKING:
     from ..wire.blueprint import View
@@ -165,7 +166,7 @@ class Cell:
         await self._until_ready()
 
     @property
-    def _is_thread(self) -> bool:
+    def is_thread(self) -> bool:
         return len(self._to_join) == 1  # a door, in place of namespaces
 
     @property
@@ -176,7 +177,7 @@ class Cell:
     @property
     def has_lost_scratch(self) -> bool:
         """A keeper that leaves takes the folders on the host's disk with it. It renames each one first."""
-        return self._is_thread and os.readlink(f"/proc/self/fd/{self.scratch}") != self._setting["workspace"]
+        return self.is_thread and os.readlink(f"/proc/self/fd/{self.scratch}") != self._setting["workspace"]
 
     def watch(self, descriptor: int) -> None:
         self.events.register(descriptor, select.EPOLLIN)
@@ -266,7 +267,7 @@ class Cell:
         except CellGone:
             # A cell that is a thread kills its processes before it reports a failure. Otherwise they have
             # all gone once this process has.
-            if not (self._has_failed and self._is_thread):
+            if not (self._has_failed and self.is_thread):
                 await trio.lowlevel.wait_readable(self._process)
             self.worker.kill()  # in case it had not joined, or the keeper was killed before it could do so
             await self.worker.wait()
@@ -331,7 +332,7 @@ class Cell:
             if stale:
                 # The last descriptor of a full filesystem frees it all, which takes a while.
                 with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(packets.close_all, stale)
+                    await in_thread(packets.close_all, stale)
 
     def _drop_worker(self) -> None:
         if self._has_worker:

@@ -20,6 +20,7 @@ from .lane import Lane
 from .requests import Arguments, PathLike, StepArguments
 from .result import Result, Tool, Usage
 from .setup import Options, Setup, prepare
+from .threads import in_thread
 from .transcript import Transcript
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class Supervisor:
             self._audit = AuditLog(self.options.audit)
         keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled
         try:
-            self.setup = setup = await trio.to_thread.run_sync(prepare, self.options)
+            self.setup = setup = await in_thread(prepare, self.options)
             has_entry = self.options.entry is not None
             lane = (
                 self.lane("tools", setup.policy.base)

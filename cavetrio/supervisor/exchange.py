@@ -19,6 +19,7 @@ from .gate import Gate
 from .job import Job
 from .outbox import LARGEST_PIPE, USUAL_PIPE, Outbox, widen
 from .result import Event, Progress
+from .threads import in_thread
 from .transcript import Stream, Transcript
 
 _MESSAGES_AT_A_TIME = 1000  # more than the cell's link holds, yet a flood cannot keep us from the deadline
@@ -58,6 +59,10 @@ class Exchange:
     def is_over(self) -> bool:
         return bool(self.reply or self.limit or self.fault or self.has_died)
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.limit or self.fault or self.has_died)
+
     def masked_reply(self) -> dict[str, Any]:
         if self._masked is None:
             redact, reply = self._transcript.redact, self.reply or {}
@@ -67,7 +72,7 @@ class Exchange:
     async def mask_if_large(self) -> None:
         """In a thread, as a value with millions of strings takes seconds."""
         if self._reply_size > _ENVELOPE and self._transcript.has_secrets:
-            await trio.to_thread.run_sync(self.masked_reply)
+            await in_thread(self.masked_reply)
 
     async def run(self, nursery: trio.Nursery) -> None:
         job, cell = self._job, self._cell

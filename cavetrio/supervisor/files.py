@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-import trio
+from .threads import in_thread
 
 if TYPE_CHECKING:
     from .job import Job
@@ -39,7 +39,7 @@ class Workspace:
         # A session must not hold all its files in the host's memory. One call has them there anyway.
         summarise = _summarise if job.session else lambda content: (len(content), content)
         walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message, summarise)
-        await trio.to_thread.run_sync(walk.run, folder, job.request["files"])
+        await in_thread(walk.run, folder, job.request["files"])
         transcript.truncated += transcript.redact(walk.left_out)
         files: dict[str, bytes] = transcript.redact(walk.files)
         return files

@@ -20,6 +20,7 @@ from ..policy.blueprints import PACKAGE_PARENT, loader_environment, start_comman
 from ..staging import find_interpreter
 from ..wire import bulk, codec, packets
 from . import endings
+from .threads import in_thread
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint, Level, Program, View
@@ -219,7 +220,7 @@ class Keeper:
 
 async def _to_file(contents: Mapping[str, bytes]) -> Descriptor:
     is_large = sum(map(len, contents.values())) > _LARGE
-    return await trio.to_thread.run_sync(bulk.write, contents) if is_large else bulk.write(contents)
+    return await in_thread(bulk.write, contents) if is_large else bulk.write(contents)
 
 
 def cannot_confine(cause: str) -> IsolationError:

@@ -37,11 +37,8 @@ class Outbox:
             return self.send(request, files.values(), job.descriptors)
         reader, writer = os.pipe()
         _stdin_pipes.add(writer)
-        try:
-            self.nursery.start_soon(_feed, trio.lowlevel.FdStream(writer), job.stdin)
-            return self.send(request, files.values(), [reader, *job.descriptors])
-        finally:
-            os.close(reader)
+        self.nursery.start_soon(_feed, reader, trio.lowlevel.FdStream(writer), job.stdin)
+        return self.send(request, files.values(), [reader, *job.descriptors])
 
     def send(
         self, message: dict[str, Any], contents: Collection[bytes] = (), descriptors: Sequence[int] = ()
@@ -73,16 +70,16 @@ def widen(pipe: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGEST_PIPE)
 
 
-async def _feed(pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
+async def _feed(reader: int, pipe: trio.lowlevel.FdStream, data: bytes | memoryview) -> None:
+    """It holds the reading end too, since SIGPIPE would kill a host that does not ignore it."""
     try:
         if len(data) > USUAL_PIPE:
             widen(pipe.fileno())
         await pipe.send_all(data)
-    except trio.BrokenResourceError:
-        pass  # the command has read all that it wants
     finally:
         _stdin_pipes.discard(pipe.fileno())
         pipe.close()
+        os.close(reader)
 
 
 def _let_go_of_stdin_pipes() -> None:

@@ -95,9 +95,9 @@ class _Landlock:
         os.chdir(site.workspace)
         # Only `open` is redirected to the skeleton, and programs ask whether these files exist.
         own = {
-            name: site.skeleton + path
-            for name, path in self._blueprint["environment"].items()
-            if path in self._blueprint["files"]
+            name: value.removesuffix(path) + site.skeleton + path
+            for name, value in self._blueprint["environment"].items()
+            if (path := value.rpartition("=")[2]) in self._blueprint["files"]  # alone, or in an option
             and path.startswith("/etc/")
             and not site.territory.is_granted(path)
         }
