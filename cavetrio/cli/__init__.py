@@ -53,6 +53,18 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f".{_COMMANDS[cmd_name]}", __name__), cmd_name)
         return command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            from .policy import policy
+
+            spellings = {name: f"policy {name}" for name in policy.commands}
+            spellings |= {name: name for name in _COMMANDS}
+            for nearest in get_close_matches(args[0], spellings, n=1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean '{spellings[nearest]}'?")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

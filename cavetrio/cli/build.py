@@ -15,16 +15,16 @@ from ..supervisor.core import Supervisor
 from ..supervisor.host_functions import HostFunctions, call_here
 from ..supervisor.lock import write_lock
 from ..supervisor.setup import Options, policy_root
-from .options import opening, sandbox_options
+from .options import opening, policy_options
 from .terminal import printable
 
 
-@click.command()
+@click.command(short_help="Check this host, then lock the sources, policy and tools.")
 @click.argument("entry")
 @click.option(
     "--output", metavar="FILE", default="cavetrio.lock", show_default=True, help="The lock to write."
 )
-@sandbox_options
+@policy_options
 def build(entry: str, output: str, **given: Any) -> None:
     """Check that this host contains workers, then lock ENTRY's sources, policy and tools.
 

@@ -9,7 +9,7 @@ import attrs
 import click
 
 from ..supervisor.conformance import Features, Report, verify_conformance
-from ..supervisor.conformance.features import why_no_namespaces
+from ..supervisor.conformance.fixes import why_no_namespaces
 from .options import json_option
 from .terminal import print_json, printable
 

@@ -17,7 +17,8 @@ from ..supervisor.job import Job
 from ..supervisor.requests import Arguments
 from ..supervisor.result import Result
 from ..supervisor.setup import Options
-from .options import call_options, json_option, opening, run_until_signalled
+from .options import call_options, json_option, opening, root_option, secret_option
+from .signals import run_until_signalled
 from .terminal import note, print_json, printable, report, result_data
 from .tools import read_params
 
@@ -34,11 +35,11 @@ class _SplitAtDashes(click.Command):
         return rest
 
 
-@click.command(cls=_SplitAtDashes)
+@click.command(cls=_SplitAtDashes, short_help="Work out a policy from one run of a tool or a command.")
 @click.argument("call", nargs=-1, metavar="(ENTRY TOOL [PARAMS_JSON] | -- COMMAND...)")
 @click.option("--ceiling", metavar="FILE_OR_PRESET", required=True, help="The most that the run may do.")
-@click.option("--root", metavar="DIR", help="Where imports may resolve. The default is the entry's folder.")
-@click.option("--secret", "secrets", metavar="NAME", multiple=True, help="Supply a credential from $NAME.")
+@root_option
+@secret_option
 @call_options
 @click.option("--stdin", metavar="FILE", type=click.File("rb"), help="The command's input; - for our own.")
 @click.option(

@@ -25,7 +25,7 @@ from ..policy.schema import json_schema
 from ..policy.syscalls import explain_syscall, syscall_hint
 from ..staging import find_interpreter, stage
 from ..wire.blueprint import Role
-from .options import json_option
+from .options import json_option, root_option
 from .policy_checks import find_problems
 from .terminal import print_json, printable, report
 
@@ -152,7 +152,7 @@ def _number(text: str) -> int:
 @click.option("--commands", is_flag=True, help="Answer for commands.")
 @click.option("--sessions", is_flag=True, help="Answer for sessions.")
 @click.option("--entry", metavar="FILE", help="The tools' file or package, whose sources are staged.")
-@click.option("--root", metavar="DIR", help="Where imports may resolve. The default is the entry's folder.")
+@root_option
 @click.option(
     "--arg", "args", metavar="N", type=_number, multiple=True, help="A system call's next argument."
 )
@@ -206,6 +206,8 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict
     if kind == "exec":
         return explain_exec(plan, os.path.expanduser(target))
     if kind == "connect":
+        if "/" in target:
+            raise click.BadParameter("expected HOST or HOST:PORT, not a URL", param_hint="TARGET")
         try:
             return explain_connect(plan, *parse_authority(target, 443))
         except ValueError as error:

@@ -14,9 +14,10 @@ from ..errors import SandboxError
 from ..supervisor.requests import Arguments
 from ..supervisor.result import Event, Result
 from ..supervisor.sandbox import open_sandbox
-from .options import call_options, json_option, opening, run_until_signalled, sandbox_options
+from .options import call_options, json_option, opening, sandbox_options
+from .signals import run_until_signalled
 from .streams import Streams, fill_closed_streams, write_all
-from .terminal import note_what_is_missing, print_json, report, result_data
+from .terminal import note, note_what_is_missing, print_json, report, result_data
 
 # As timeout(1), env(1) and the shells have them.
 _OWN_FAILURE = 125
@@ -28,7 +29,20 @@ _STATUSES = {
 }
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Run(click.Command):
+    """Click's status for a usage mistake, 2, could be the command's own."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            error.show()
+            ctx.exit(_OWN_FAILURE)
+
+
+@click.command(
+    cls=_Run, short_help="Run a program in the sandbox.", context_settings={"allow_interspersed_args": False}
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @sandbox_options
 @call_options
@@ -45,8 +59,10 @@ def run(
 ) -> None:
     """Run COMMAND confined, pass its output through, and exit with its status.
 
-    cavetrio's own failures print a line that starts with "cavetrio: cave_", and exit 124 for a timeout,
-    126 or 127 for a program that is refused or missing, and otherwise 125.
+    It starts in a new, empty folder. To work in this one: --policy coding --workspace .
+
+    cavetrio's own failures exit 124 for a timeout, 126 or 127 for a program that is refused or missing,
+    and otherwise 125.
     """
 
     async def work() -> Result:
@@ -62,19 +78,36 @@ def run(
                             await _pass_on(event)
                     return await events.cancel()
 
+    def explain_failure() -> None:
+        if not (as_json or workspace or cwd) and (name := _file_left_behind(command)):
+            hint = "To work in this folder, pass --policy coding --workspace ."
+            note(f"the command started in an empty workspace, without {name!r}. {hint}")
+
     fill_closed_streams()
     try:
         result = run_until_signalled(work)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # whoever read our output has had enough
     except SandboxError as error:
+        if error.code == "cave_sandbox_program_not_found" and len(command[0].split()) > 1:
+            error.hint = "No shell splits the command. Pass its words apart, or use: sh -c 'COMMAND'"
         report(error, as_json=as_json)
+        if error.code == "cave_sandbox_program_not_found":
+            explain_failure()
         sys.exit(_STATUSES.get(error.code, _OWN_FAILURE))
     if as_json:
         print_json(result_data(result))
     else:
         note_what_is_missing(result)
+    if result.exit_code:
+        explain_failure()
     sys.exit(128 + result.signal if result.signal else result.exit_code)
+
+
+def _file_left_behind(command: tuple[str, ...]) -> str | None:
+    """A word that names a file in our folder. A program's bare name is looked up on PATH instead."""
+    words = command if "/" in command[0] else command[1:]
+    return next((word for word in words if not os.path.isabs(word) and os.path.isfile(word)), None)
 
 
 async def _pass_on(event: Event) -> None:

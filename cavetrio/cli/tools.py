@@ -13,7 +13,8 @@ from ..errors import CallRefused, SandboxError, ToolFailed
 from ..supervisor.result import Result, Tool
 from ..supervisor.sandbox import open_sandbox
 from ..wire import codec
-from .options import call_options, json_option, opening, run_until_signalled, sandbox_options
+from .options import call_options, json_option, opening, sandbox_options
+from .signals import run_until_signalled
 from .terminal import note, note_what_is_missing, print_json, printable, report, result_data
 
 

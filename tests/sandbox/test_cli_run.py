@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import CLI, cli, eventually, running
+from tests.support import CLI, cli, cli_here, eventually, running
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 STUBBORN = "trap '' INT TERM HUP; (exec -a $0-child sleep 60) & echo ready; wait"
@@ -98,6 +98,25 @@ def test_its_own_failures_are_told_apart(arguments, status, code):
     done = cli("run", *arguments)
     assert done.returncode == status
     assert done.stderr.startswith(f"cavetrio: cave_sandbox_{code}") if code else done.stderr == ""
+
+
+def test_a_usage_mistake_does_not_pass_for_the_commands_status():
+    done = cli_here("run", "--timeout", "5s", "true")
+    assert done.exit_code == 125 and "number of seconds" in done.stderr
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["cat", "here.sh"], "without 'here.sh'"),
+        (["./here.sh"], "without './here.sh'"),
+        (["ls -l"], "sh -c"),
+    ],
+)
+def test_a_first_mistake_is_explained(tmp_path, command, words):
+    (tmp_path / "here.sh").touch()
+    assert words in cli("run", *command, cwd=tmp_path).stderr
 
 
 @pytest.mark.host_only

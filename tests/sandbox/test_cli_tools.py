@@ -111,3 +111,9 @@ def test_an_entry_that_exits_as_it_loads_shows_what_it_printed(tmp_path):
     done = cli_here("tools", tmp_path / "tools.py")
     assert done.exit_code == 2
     assert done.stderr.startswith("usage: tools FILE\ncavetrio: cave_sandbox_import_failed")
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("rnu", "run"), ("check", "policy check")])
+def test_an_unknown_command_gets_the_nearest(typed, meant):
+    done = cli_here(typed)
+    assert done.exit_code == 2 and f"Did you mean '{meant}'?" in done.stderr

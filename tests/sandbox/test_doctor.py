@@ -13,7 +13,7 @@ import pytest
 import cavetrio
 from cavetrio.linux import landlock
 from cavetrio.supervisor import conformance, lane
-from cavetrio.supervisor.conformance import Features, features, probes, rig
+from cavetrio.supervisor.conformance import Features, fixes, probes, rig
 from tests.support import LEVEL, cli, descendants
 
 PAGE = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
@@ -249,12 +249,12 @@ def test_json_holds_the_whole_report():
     ],
 )
 def test_each_lack_has_its_own_fix(changes, words):
-    assert features.host_fix(GOOD_HOST, "namespaces") == ""
-    assert words in features.host_fix(attrs.evolve(GOOD_HOST, **changes), "namespaces")
+    assert fixes.host_fix(GOOD_HOST, "namespaces") == ""
+    assert words in fixes.host_fix(attrs.evolve(GOOD_HOST, **changes), "namespaces")
 
 
 def test_refused_namespaces_need_no_fix_at_the_other_level():
-    assert features.host_fix(attrs.evolve(GOOD_HOST, user_namespaces=False), "landlock") == ""
+    assert fixes.host_fix(attrs.evolve(GOOD_HOST, user_namespaces=False), "landlock") == ""
 
 
 def test_a_host_with_no_temporary_folder_gets_a_report(tmp_path, monkeypatch):

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from ...errors import SandboxError
-from .features import Features, find_features, host_fix, probe_fix
+from .features import Features, find_features
+from .fixes import host_fix, probe_fix
 from .report import Probe, Report
 
 if TYPE_CHECKING:

@@ -9,13 +9,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
+from click import secho
 
 import cavetrio
 
 HERE = Path(__file__).parent
-console = Console(highlight=False, soft_wrap=True)
 
 
 async def main() -> None:
@@ -27,7 +25,7 @@ async def main() -> None:
         await connect_to_the_host(box)
         await run_out_of_time(box)
         await cancel_a_call(box)
-    console.print(f"\nThe code is in {HERE}", style="dim", markup=False)
+    secho(f"\nThe code is in {HERE}", dim=True)
 
 
 async def call_a_tool(box: cavetrio.Sandbox) -> None:
@@ -97,10 +95,11 @@ def since(began: float) -> float:
 
 
 def show(title: str, milliseconds: float, outcome: str, *notes: str, colour: str = "green") -> None:
-    console.print(Text.assemble("\n", (f"{title:<32}", "bold"), (f"{milliseconds:7.1f} ms", "cyan")))
-    console.print(Text(f"  {outcome}", colour))
+    secho(f"\n{title:<32}", bold=True, nl=False)
+    secho(f"{milliseconds:7.1f} ms", fg="cyan")
+    secho(f"  {outcome}", fg=colour)
     for note in notes:
-        console.print(Text(f"  {note}", "dim"))
+        secho(f"  {note}", dim=True)
 
 
 if __name__ == "__main__":
