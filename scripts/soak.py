@@ -19,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import anyio
+from process_tree import descendants
 
 import cavetrio
 from cavetrio import Sandbox, Session
@@ -141,14 +142,6 @@ class Caller:
             raise AssertionError(f"a call that should {how} succeeded")
 
 
-def descendants(pid: int) -> Iterator[int]:
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            for child in map(int, listing.read_text().split()):
-                yield child
-                yield from descendants(child)
-
-
 def measure(pids: list[int]) -> dict[str, float]:
     """Memory is what is anonymous, with shared pages divided among their processes."""
     total = dict.fromkeys(SLACK, 0.0)
@@ -165,10 +158,10 @@ def measure(pids: list[int]) -> dict[str, float]:
 async def settled_figures() -> dict[str, dict[str, float]]:
     """Once the last calls' workers have been replaced."""
     gc.collect()
-    before, beneath = None, list(descendants(os.getpid()))
+    before, beneath = None, descendants()
     while beneath != before:
         await anyio.sleep(0.1)
-        before, beneath = beneath, list(descendants(os.getpid()))
+        before, beneath = beneath, descendants()
     return {"host": measure([os.getpid()]), "sandbox": measure(beneath)}
 
 
@@ -204,7 +197,7 @@ async def soak(entry: Path, calls: int, seed: int) -> list[str]:
             print(f"{tally.total():>7,} calls.", "; ".join(sides), flush=True)
         print(f"Every result was right at the {box.isolation} level, in {time.monotonic() - began:.0f}s:")
     print(", ".join(f"{count:,} {kind}" for kind, count in tally.most_common()))
-    left = list(descendants(os.getpid()))
+    left = descendants()
     return [*growth(history[ROUNDS // 3], history[-1]), *(f"Process {pid} was left." for pid in left)]
 
 

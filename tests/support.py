@@ -7,6 +7,8 @@ import textwrap
 import time
 from pathlib import Path
 
+from scripts.process_tree import descendants as descendants
+
 LEVEL = os.environ.get("CAVETRIO_ISOLATION", "namespaces")
 CLI = [sys.executable, "-m", "cavetrio"]
 
@@ -49,18 +51,6 @@ def cli_here(*arguments, **options):
     from cavetrio.cli import main
 
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
-
-
-def descendants(pid=None):
-    """The pids beneath a process, by default this one. Zombies count."""
-    found = []
-    for children in Path(f"/proc/{pid or os.getpid()}/task").glob("*/children"):
-        try:
-            direct = [int(child) for child in children.read_text().split()]
-            found += [each for child in direct for each in (child, *descendants(child))]
-        except OSError:
-            continue
-    return found
 
 
 def running(marker):

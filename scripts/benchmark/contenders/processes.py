@@ -14,6 +14,7 @@ from pathlib import Path
 from time import perf_counter
 
 import trio
+from process_tree import descendants
 
 from cavetrio import Sandbox, open_sandbox
 
@@ -24,14 +25,6 @@ Once = Callable[[], Awaitable[Measured]]
 
 _QUIET = 0.02  # for what has just started to fall asleep
 _IDLE = 2  # seconds; long enough to catch what wakes only now and then
-
-
-def _descendants(pid: int) -> Iterator[int]:
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            for child in map(int, children.read_text().split()):
-                yield child
-                yield from _descendants(child)
 
 
 def _field(pid: int, file: str, name: str) -> str:
@@ -46,7 +39,7 @@ def _tree(size: int) -> list[str]:
 
 
 def _sleepers() -> list[int]:
-    return [pid for pid in _descendants(os.getpid()) if _field(pid, "status", "Name") == "sleep"]
+    return [pid for pid in descendants() if _field(pid, "status", "Name") == "sleep"]
 
 
 def _count_gone(handles: list[int]) -> int:
@@ -108,7 +101,7 @@ async def weighing(part: str) -> AsyncIterator[Once]:
     """The answer is whether several waiting workers were found."""
 
     async def once() -> Measured:
-        pids = list(_descendants(os.getpid()))
+        pids = descendants()
         sizes = {pid: int(_field(pid, "smaps_rollup", "Pss") or 0) * 1024 for pid in pids}
         # A worker adds a filter to those that it inherits, so no other process has as many.
         filters = {pid: int(_field(pid, "status", "Seccomp_filters") or 0) for pid in pids}
@@ -133,11 +126,11 @@ async def idling(*, with_session: bool) -> AsyncIterator[Once]:
         before, own_before = spent(), time.process_time()
         await trio.sleep(_IDLE)
         own = time.process_time() - own_before
-        return Measured([(own + spent() - before) / _IDLE], list(_descendants(os.getpid())) == pids)
+        return Measured([(own + spent() - before) / _IDLE], descendants() == pids)
 
     async with _resting() as box, AsyncExitStack() as stack:
         if with_session:
             await (await stack.enter_async_context(box.session())).exec(FIRST_STEP)
             await trio.sleep(0.5)
-        pids = list(_descendants(os.getpid()))
+        pids = descendants()
         yield once
