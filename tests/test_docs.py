@@ -15,18 +15,24 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (TOP / "README.md").read_text(), re.DOTALL)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_the_errors_page_has_every_code_and_no_other():
     source = "".join(path.read_text() for path in TOP.glob("cavetrio/**/*.py"))
     raised = set(re.findall(r'"(cave_(?:tool_)?sandbox_[a-z_]*[a-z])"', source))
     listed = re.findall(r"^\| `([a-z_]+)`", (TOP / "docs/errors.md").read_text(), re.MULTILINE)
-    assert raised == {code if code.startswith("cave_") else f"cave_sandbox_{code}" for code in listed}
+    assert raised == set(listed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists() and (not anchor or anchor in anchors(path)), (target, anchor)
 
 
 def test_the_readmes_example_prints_what_it_says(tmp_path):
