@@ -13,7 +13,7 @@ import trio
 import cavetrio
 from cavetrio import CallRefused, LimitExceeded, SandboxError, ToolFailed, WorkerFailed
 from tests.sandbox.pages import run_examples
-from tests.support import eventually, running
+from tests.support import descendants, eventually, running
 
 LIMITS = {"memory": "128MiB", "disk": "4MiB", "processes": 8, "threads": 16, "message": "256KiB"}
 HANG = "print('begun', flush=True); import time; time.sleep(60)"
@@ -488,3 +488,21 @@ def test_a_file_that_a_library_closes_after_a_fork_does_not_lose_the_session(pyt
     )
     interrupt(python, "x = 2")
     assert step(python, "x").value == 1
+
+
+def test_commands_follow_one_another_in_their_own_session_and_its_cell_goes_with_it(box):
+    def append(python, word):
+        return python.run(["sh", "-c", f"echo {word} >> log; cat log"]).stdout.split()
+
+    def two_sessions():
+        with box.session() as first, box.session() as second:
+            for count in (1, 2, 3):
+                assert (append(first, "a"), append(second, "b")) == ([b"a"] * count, [b"b"] * count)
+                with pytest.raises(LimitExceeded):
+                    first.run(["sleep", "60"], timeout=0.01)
+
+    two_sessions()
+    settled = len(descendants()) + 4  # the pool of sessions may add two spares
+    for _ in range(3):
+        two_sessions()
+    eventually(lambda: len(descendants()) <= settled)
