@@ -103,7 +103,8 @@ class Pool:
             if used and (self._idle or self._borrowed) and not self.users:
                 await trio.sleep(_COURTESY)
             await (cell.clean() if used else cell.open(self._view, self._borrowed))
-            await cell.start_worker({"imports_late": self.imports_late, "likely_tool": self.likely_tool})
+            options = {"imports_late": self.imports_late, "likely_tool": self.likely_tool}
+            await cell.start_worker(options | {"has_time": not self.users})
             is_ready = not self.is_closed
         except (CellGone, OSError, SandboxError, trio.ClosedResourceError) as error:
             if not used and len(self._failures) < len(self._waiting):

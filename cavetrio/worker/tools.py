@@ -15,6 +15,7 @@ from .channel import STARTED, Channel, refusal
 from .failures import describe_failure
 from .inputs import apply_inputs
 from .loading import Libraries
+from .rehearsal import rehearse_libraries
 from .signature import InvalidParameters, Signature
 
 _ROUNDS_TO_SPECIALISE = 10
@@ -24,6 +25,8 @@ Tools = dict[str, Callable[..., Any]]
 
 def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     channel = Channel()
+    if options["has_time"]:
+        rehearse_libraries(channel)
     libraries.reseed()
     # A call's own variables, workspace or network must be there when the user's modules run.
     request = _receive(channel, options) if options["imports_late"] else None
