@@ -49,7 +49,7 @@ class Outbox:
             sent = packets.send_bytes(self._channel, header + body[:USUAL_PIPE], descriptors) - len(header)
         except ConnectionError:
             return  # it has died, and the template will say how
-        if sent < len(body) or contents:
+        if sent < len(body) or any(contents):
             self.is_busy = True
             self.nursery.start_soon(self._send_rest, memoryview(body)[sent:], *contents)
 
