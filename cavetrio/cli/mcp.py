@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import click
+import trio
 
+from ..integrations import MissingExtra
+from ..integrations.mcp.service import open_service
+from ..supervisor.requests import Arguments
 from ..supervisor.sandbox import open_sandbox
-from .options import call_options, opening, run_until_signalled, sandbox_options
+from .options import call_options, opening, sandbox_options
+from .signals import run_until_signalled
 from .terminal import note
 
 
@@ -28,19 +36,34 @@ def mcp(
     **options: Any,
 ) -> None:
     """Serve ENTRY's tools, or Python and a shell, to an MCP client on stdin and stdout."""
-    python, commands = (entry is None if flag is None else flag for flag in (python, commands))
-    try:
-        from ..integrations.mcp import serve
-    except ImportError as error:
-        note(str(error))
-        sys.exit(2)
+    python = entry is None if python is None else python
+    commands = entry is None if commands is None else commands
+    # The SDK takes far longer to load than the sandbox's processes take to start.
+    loading = threading.Thread(target=_load_sdk)
+    loading.start()
 
     async def work() -> None:
-        async with open_sandbox(entry, **opening(options)) as box:
-            if not (box.tools or python or commands):
+        arguments = Arguments(workspace=workspace, env=env, timeout=timeout)
+        async with (
+            open_sandbox(entry, **opening(options)) as box,
+            open_service(box, arguments, python=python, commands=commands) as service,
+        ):
+            if not service.tools:
                 raise click.UsageError(
                     "nothing to serve: mark functions with @cavetrio.tool, or add --python"
                 )
-            await serve(box, python=python, commands=commands, workspace=workspace, env=env, timeout=timeout)
+            await trio.to_thread.run_sync(loading.join)
+            from ..integrations.mcp.server import serve
 
-    run_until_signalled(work)
+            await serve(service)
+
+    try:
+        run_until_signalled(work)
+    except MissingExtra as error:
+        note(str(error))
+        sys.exit(2)
+
+
+def _load_sdk() -> None:
+    with suppress(MissingExtra):  # the second import reports it
+        import_module("..integrations.mcp.server", __package__)

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class MissingExtra(ImportError):
+    pass
+
+
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Around a framework's imports."""
@@ -13,4 +17,4 @@ def needing_extra(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         message = f"this needs the extra {extra!r} ({error}). Install it: pip install 'cavetrio[{extra}]'"
-        raise ImportError(message, name=error.name) from error
+        raise MissingExtra(message, name=error.name) from error

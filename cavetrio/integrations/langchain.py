@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from ..supervisor.sandbox import Sandbox
+from .. import Sandbox
 from . import needing_extra
 from .replies import call_for_model, tools_of
 

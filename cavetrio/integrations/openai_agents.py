@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..supervisor.requests import invalid
-from ..supervisor.sandbox import Sandbox
+from .. import Sandbox
+from ..errors import CallRefused
 from ..wire import codec
 from . import needing_extra
 from .replies import call_for_model, tools_of, word_error
@@ -32,7 +32,7 @@ async def _call(box: Sandbox, name: str, _context: object, arguments: str) -> ob
     try:
         params = codec.decode(arguments.encode(errors="backslashreplace") or b"{}")
     except codec.Malformed as error:
-        return word_error(invalid(f"the arguments are {error}", "")).text
+        return word_error(CallRefused("cave_sandbox_request_invalid", f"the arguments are {error}", "")).text
     reply = await call_for_model(box, name, params)
     images = [
         ToolOutputImage(image_url=f"data:{each.media_type};base64,{each.base64}") for each in reply.images

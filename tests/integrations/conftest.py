@@ -40,6 +40,10 @@ def evaluate(code: str) -> dict:
     return eval(code)
 
 @tool
+def number(code: str) -> int:
+    return eval(code)
+
+@tool
 def draw():
     pathlib.Path("chart.png").write_bytes(b"\\x89PNG\\r\\n\\x1a\\npixels")
     return "drawn"
@@ -55,6 +59,7 @@ def report():
     progress("only words")
     progress(float("nan"), 10**400, "odd \\ud800")
     progress(2, 2)
+    progress(1e17), progress(1e17)
 """
 
 

@@ -5,8 +5,9 @@ import asyncio
 import base64
 import json
 import re
-import subprocess
+import runpy
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import agents
@@ -22,6 +23,7 @@ from pydantic_ai.models.function import FunctionModel
 import cavetrio
 from cavetrio.integrations import langchain, openai_agents
 from cavetrio.integrations import pydantic_ai as pydantic_adapter
+from tests.hosts.launching import python_on
 from tests.support import eventually, running
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -113,18 +115,28 @@ def framework(request):
     return request.param
 
 
-def converse(entry, script):
-    async def main():
-        async with cavetrio.open_sandbox(entry) as box:
-            return await script.run(script.adapter.as_tools(box))
-
-    return asyncio.run(main())
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
 
 
-def test_schemas_values_and_images_reach_the_model(framework, entry):
+@pytest.fixture(scope="module")
+def box(entry, run):
+    stack = AsyncExitStack()
+    yield run(stack.enter_async_context(cavetrio.open_sandbox(entry)))
+    run(stack.aclose())
+
+
+@pytest.fixture
+def converse(box, run):
+    return lambda script: run(script.run(script.adapter.as_tools(box)))
+
+
+def test_schemas_values_and_images_reach_the_model(framework, converse):
     taken_names = {"config": "a", "name": "b", "self": "c", "run_manager": "d"}
     script = framework(("word_count", {"text": "é b é"}), ("echo", taken_names), ("draw", {}))
-    counted, echoed, drawn = script.replies(converse(entry, script))
+    counted, echoed, drawn = script.replies(converse(script))
     assert (counted, echoed) == ('{"é": 2, "b": 1}', "abcd")
     assert drawn == ["drawn\n\nFiles written: 'chart.png' (14 B)", PNG]
     description, schema = script.offered["word_count"]
@@ -132,9 +144,9 @@ def test_schemas_values_and_images_reach_the_model(framework, entry):
     assert schema["properties"]["top"]["type"] == "integer"
 
 
-def test_the_run_goes_on_after_failures_that_the_model_can_read(framework, entry):
+def test_the_run_goes_on_after_failures_that_the_model_can_read(framework, converse):
     script = framework(*[("word_count", {"text": text}) for text in ("", 3, "", "a")])
-    result = converse(entry, script)
+    result = converse(script)
     own, mistyped, _, good = script.replies(result)
     assert own == "Error empty_text: nothing to count"
     assert "text: expected string" in mistyped and mistyped.endswith("call it again.")
@@ -142,62 +154,65 @@ def test_the_run_goes_on_after_failures_that_the_model_can_read(framework, entry
     assert script.failed(result) == [True, True, True, False]
 
 
-def test_cancelling_the_run_kills_the_worker(framework, entry, marker):
+def test_cancelling_the_run_kills_the_worker(framework, box, run, marker):
     async def main():
-        async with cavetrio.open_sandbox(entry) as box:
-            script = framework(("hang", {"marker": marker}))
-            run = asyncio.create_task(script.run(script.adapter.as_tools(box)))
-            await asyncio.to_thread(eventually, lambda: running(marker))
-            run.cancel()
-            with pytest.raises(asyncio.CancelledError):
-                await run
-            await asyncio.to_thread(eventually, lambda: not running(marker))
-            assert (await box.call("word_count", {"text": "a"})).value == {"a": 1}
+        script = framework(("hang", {"marker": marker}))
+        task = asyncio.create_task(script.run(script.adapter.as_tools(box)))
+        await asyncio.to_thread(eventually, lambda: running(marker))
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await asyncio.to_thread(eventually, lambda: not running(marker))
+        assert (await box.call("word_count", {"text": "a"})).value == {"a": 1}
 
-    asyncio.run(main())
-
-
-def test_a_closed_sandbox_fails_the_run(framework, entry):
-    async def main():
-        script = framework(("word_count", {"text": "a"}))
-        async with cavetrio.open_sandbox(entry) as box:
-            tools = script.adapter.as_tools(box)
-        await script.run(tools)
-
-    with pytest.raises((cavetrio.CallRefused, agents.UserError), match="cave_sandbox_closed"):
-        asyncio.run(main())
+    run(main())
 
 
-def test_the_example_on_the_page_runs(framework, monkeypatch):
+def test_the_example_on_the_page_runs_and_its_closed_sandbox_then_fails_a_run(framework, run, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "integrations.md").read_text(), re.DOTALL)
     (code,) = (block for block in blocks if framework.adapter.__name__ in block)
     monkeypatch.chdir(DOCS / "examples/integrations")
     script = framework(("word_count", {"text": "a b a", "top": 1}))
     names = {"model": script.model}
-    asyncio.run(eval(compile(code, "integrations.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
+    run(eval(compile(code, "integrations.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
     assert list(map(json.loads, script.replies(names["result"]))) == [{"a": 2}]
+    with pytest.raises((cavetrio.CallRefused, agents.UserError), match="cave_sandbox_closed"):
+        run(framework(("word_count", {"text": "a"})).run(framework.adapter.as_tools(names["box"])))
 
 
-def test_arguments_that_are_not_a_json_object_go_back_to_the_model(entry):
+def test_arguments_that_are_not_a_json_object_go_back_to_the_model(converse):
     script = OpenAIAgents(("word_count", '{"text": '), ("word_count", "[1]"), ("report", ""))
-    broken, listed, empty = script.replies(converse(entry, script))
+    broken, listed, empty = script.replies(converse(script))
     assert broken.startswith("Error cave_sandbox_request_invalid")
     assert listed.startswith("Error cave_sandbox_request_invalid")
     assert empty == "null"
 
 
-def test_a_blocking_sandbox_is_refused(entry):
-    with cavetrio.open_sandbox_sync(entry) as box, pytest.raises(TypeError, match="async with open_sandbox"):
+def test_a_blocking_sandbox_is_refused():
+    with cavetrio.open_sandbox_sync() as box, pytest.raises(TypeError, match="async with open_sandbox"):
         langchain.as_tools(box)
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize(
     ("library", "extra"),
-    [("pydantic_ai", "pydantic-ai"), ("agents", "openai-agents"), ("langchain_core", "langchain")],
+    [("pydantic_ai", "pydantic-ai"), ("agents", "openai-agents"), ("langchain_core.tools", "langchain")],
 )
-def test_a_missing_extra_is_named(library, extra):
-    code = (
-        f"import sys; sys.modules[{library!r}] = None; import cavetrio.integrations.{extra.replace('-', '_')}"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert f"pip install 'cavetrio[{extra}]'" in done.stderr.splitlines()[-1]
+def test_a_missing_extra_is_named(library, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ImportError, match=re.escape(f"pip install 'cavetrio[{extra}]'")):
+        runpy.run_module(f"cavetrio.integrations.{extra.replace('-', '_')}")
+
+
+def test_off_linux_the_adapters_load_and_the_server_says_why_it_cannot():
+    code = """
+import sys, unittest.mock
+for name in ("pydantic_ai", "pydantic_ai.exceptions", "agents", "langchain_core.tools"):
+    sys.modules[name] = unittest.mock.Mock()
+from cavetrio.integrations import langchain, openai_agents, pydantic_ai
+print("loaded")
+import cavetrio.integrations.mcp.server
+"""
+    done = python_on("win32", code)
+    assert done.stdout == "loaded\n", done.stderr
+    assert "a sandbox needs Linux" in done.stderr

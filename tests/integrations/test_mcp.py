@@ -9,10 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import trio
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
-from tests.support import CLI, LEVEL, cli, descendants, eventually, running
+import cavetrio
+from cavetrio.integrations.mcp.service import open_service
+from tests.support import CLI, LEVEL, descendants, eventually, running
 
 DOCS = Path(__file__).parents[2] / "docs"
 NAME_SELF_AND_HANG = "import ctypes, time; ctypes.CDLL(None).prctl(15, b'{}', 0, 0, 0); time.sleep(60)"
@@ -50,9 +53,9 @@ def connect(*arguments, mode="auto", cwd=None):
         yield Connection(portal, client)
 
 
-@pytest.fixture(scope="module", params=["auto", "legacy"])
-def server(entry, request):
-    with connect("mcp", entry, "--python", "--commands", mode=request.param) as connection:
+@pytest.fixture(scope="module")
+def server(entry):
+    with connect("mcp", entry, "--python", "--commands") as connection:
         yield connection
 
 
@@ -86,7 +89,9 @@ def test_values_come_as_text_and_as_structured_content(server):
         ("evaluate", {"code": "__import__('os')._exit(3)"}, "exited with status 3"),
         ("evaluate", {"code": "{'n': float('nan')}"}, '{"n": NaN}'),
         ("evaluate", {"code": "{'n': chr(0xD800)}"}, "\\ud800"),
-        ("evaluate", {"code": "[1]"}, "did not return the object"),
+        ("evaluate", {"code": "[1]"}, "not of the type that it declares"),
+        ("number", {"code": "None"}, "not of the type that it declares. It was:\nnull"),
+        ("evaluate", {"code": "eval('{1: ' * 199 + '0' + '}' * 199)"}, "nested too deeply"),
         ("run_python", {"code": "1 +"}, "SyntaxError"),
         ("run_python", {"source": "1"}, "unknown field `source`"),
         ("run_python", {"code": "1", "timeout": 1e6}, "above the policy's 30s"),
@@ -129,15 +134,17 @@ def test_progress_gets_through_and_always_grows(server):
         reports.append(report)
 
     assert not server.call("report", on_progress).is_error
-    eventually(lambda: len(reports) == 4)
+    eventually(lambda: len(reports) == 6)
     assert reports == [
         (1, 2, "half"),
         (1.001, None, "only words"),
         (1.002, None, "odd \\ud800"),
         (2, 2, None),
+        (1e17, None, None),
+        (1e17 + 16, None, None),
     ]
     result = server.call("run_python", on_progress, code="import cavetrio; cavetrio.progress(3, 4); 5")
-    eventually(lambda: reports[4:] == [(3, 4, None)])
+    eventually(lambda: reports[6:] == [(3, 4, None)])
     assert result.content[0].text == "5"
 
 
@@ -176,18 +183,29 @@ def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(tmp_pat
         assert server.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
 
 
-def test_the_configuration_on_the_page_works():
+def test_the_configuration_on_the_page_works_with_a_client_of_an_older_protocol(marker):
     (text,) = re.findall(r"```json\n(.*?)```", (DOCS / "mcp.md").read_text(), re.DOTALL)
-    with connect(
-        *json.loads(text)["mcpServers"]["sandbox"]["args"], cwd=DOCS / "examples/integrations"
-    ) as server:
+    arguments = json.loads(text)["mcpServers"]["sandbox"]["args"]
+    reports = []
+
+    async def on_progress(*report):
+        reports.append(report)
+
+    with connect(*arguments, mode="legacy", cwd=DOCS / "examples/integrations") as server:
         assert list(server.tools()) == ["word_count", "run_python"]
-        assert server.text("word_count", text="a b a", top=1) == '{"a": 2}'
+        assert server.call("word_count", text="a b a", top=1).structured_content == {"a": 2}
         assert "unknown_tool" in server.text("run_command", is_error=True, command="true")
+        code = "import cavetrio; cavetrio.progress(1); " + NAME_SELF_AND_HANG.format(marker)
+        request = server.start("run_python", on_progress, code=code)
+        eventually(lambda: reports and running(marker))
+        request.cancel()
+        eventually(lambda: not running(marker))
 
 
-@pytest.mark.parametrize("ending", ["the client dies", "SIGTERM"])
-def test_nothing_is_left_running(entry, marker, ending):
+@pytest.mark.parametrize(
+    ("ending", "status"), [("the client dies", 0), ("SIGTERM", 143), ("an endless message", 2)]
+)
+def test_nothing_is_left_running(entry, marker, ending, status):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
     step = {"name": "run_python", "arguments": {"code": NAME_SELF_AND_HANG.format(marker)}}
     messages = [
@@ -205,39 +223,49 @@ def test_nothing_is_left_running(entry, marker, ending):
             family = descendants(server.pid)
             if ending == "SIGTERM":
                 server.send_signal(signal.SIGTERM)
+            elif ending == "an endless message":
+                print("x" * ((64 << 20) + 1), end="", file=server.stdin, flush=True)
             else:
                 server.stdout.close()
                 server.stdin.close()
-            assert server.wait(20) == (143 if ending == "SIGTERM" else 0)
+            assert server.wait(20) == status
         finally:
             server.kill()
-        assert server.stderr.read() == ""
+        complaint = server.stderr.read()
+    assert complaint.startswith("cavetrio: cave_sandbox_input_limit") if status == 2 else not complaint
     assert [pid for pid in family if Path(f"/proc/{pid}").exists()] == []
 
 
-def test_an_endless_message_ends_the_connection():
-    done = cli("mcp", input="x" * (65 << 20))
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.startswith("cavetrio: cave_sandbox_input_limit")
+def test_what_the_model_could_not_correct_is_refused_at_the_start(tmp_path):
+    (entry := tmp_path / "clash.py").write_text("import cavetrio\n@cavetrio.tool\ndef run_python(): pass")
+    usual = {"workspace": None, "env": {}, "timeout": 5}
+
+    async def start(box, python=False, **changes):
+        async with open_service(box, usual | changes, python=python, commands=False) as service:
+            return list(service.tools)
+
+    async def main():
+        async with cavetrio.open_sandbox(entry) as box:
+            assert await start(box) == ["run_python"]
+            for changes, words in [
+                ({"python": True}, "named run_python"),
+                ({"workspace": tmp_path}, "workspace"),
+                ({"timeout": 1e6}, "above the policy's"),
+                ({"env": {"": "a"}}, "variable"),
+            ]:
+                with pytest.raises(cavetrio.SandboxError, match=words):
+                    await start(box, **changes)
+
+    trio.run(main)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["--no-python", "--no-commands"], "nothing to serve"),
-        (["--workspace", "."], "workspace"),
-        (["clash.py", "--python"], "named run_python"),
-    ],
+    ("flag", "words"), [("--commands", "pip install 'cavetrio[mcp]'"), ("--no-commands", "nothing to serve")]
 )
-def test_a_bad_start_is_reported_to_the_user(tmp_path, arguments, words):
-    (tmp_path / "clash.py").write_text("import cavetrio\n@cavetrio.tool\ndef run_python(): pass")
-    done = cli("mcp", *arguments, cwd=tmp_path)
+def test_a_bad_start_is_reported_to_the_user(flag, words):
+    code = "import sys; sys.modules['mcp'] = None; from cavetrio.__main__ import start; start()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "mcp", "--no-python", flag], capture_output=True, text=True
+    )
     assert (done.returncode, done.stdout) == (2, "")
     assert words in done.stderr and "Traceback" not in done.stderr
-
-
-def test_a_missing_extra_is_named():
-    code = "import sys; sys.modules['mcp'] = None; from cavetrio.cli import main; main()"
-    done = subprocess.run([sys.executable, "-c", code, "mcp"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.endswith("pip install 'cavetrio[mcp]'\n")

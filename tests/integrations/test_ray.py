@@ -14,14 +14,17 @@ namespaces.unshare(namespaces.NETWORK)
 network.raise_loopback()
 
 import os, runpy, sys, pytest, ray, cavetrio
+from ray.cluster_utils import Cluster
 from tests.support import eventually, running
 
 entry, marker = sys.argv[1], os.environ["MARKER"]
-ray.init(
-    address="local", num_cpus=2, num_gpus=0, resources={"TPU": 0}, include_dashboard=False,
-    object_store_memory=80 << 20, _temp_dir=os.environ["HOME"], log_to_driver=False,
-)
+cluster = Cluster()
 try:
+    cluster.add_node(
+        num_cpus=2, num_gpus=0, resources={"TPU": 0}, object_store_memory=80 << 20,
+        include_dashboard=False, include_log_monitor=False, no_monitor=True,
+    )
+    ray.init(cluster.address, log_to_driver=False)
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     example = runpy.run_path("docs/examples/integrations/ray_pool.py")
     first, second = actors = example["start_actors"](entry, 2)
@@ -47,6 +50,7 @@ try:
     eventually(lambda: not running(marker))
 finally:
     ray.shutdown()
+    cluster.shutdown()
 print("finished")
 """
 
@@ -59,6 +63,9 @@ def test_a_pool_of_actors_returns_raises_and_cancels(entry, marker):
             "HOME": home,
             "MARKER": marker,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on 127.0.0.1
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         done = subprocess.run(

@@ -10,10 +10,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import trio
 
-from ..errors import SandboxError
-from ..supervisor.requests import invalid
-from ..supervisor.result import Tool
-from ..supervisor.sandbox import Session
+from ... import Session
+from ...errors import SandboxError
+from ...supervisor.requests import invalid
+from ...supervisor.result import Tool
 
 T = TypeVar("T")
 _Timeout = Annotated[float, msgspec.Meta(gt=0, description="Seconds. It can only lower the sandbox's limit.")]

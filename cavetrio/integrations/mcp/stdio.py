@@ -12,7 +12,7 @@ from typing import Self
 
 import trio
 
-from ..errors import LimitExceeded
+from ...errors import LimitExceeded
 
 _LONGEST_LINE = 64 << 20
 
@@ -33,6 +33,8 @@ class Stdio(trio.abc.AsyncResource):
             data = b""
             with suppress(trio.BrokenResourceError):
                 data = await self._input.receive_some()
+            first, *rest = data.split(b"\n")
+            self._unfinished += first
             if len(self._unfinished) > _LONGEST_LINE:
                 message = f"the client sent a message of over {_LONGEST_LINE:,} bytes"
                 self.failure = LimitExceeded(
@@ -40,8 +42,6 @@ class Stdio(trio.abc.AsyncResource):
                 )
             if self.failure or not data:
                 raise StopAsyncIteration
-            first, *rest = data.split(b"\n")
-            self._unfinished += first
             if rest:
                 self._lines += filter(lambda line: line.strip(), (self._unfinished, *rest[:-1]))
                 self._unfinished = bytearray(rest[-1])

@@ -1,0 +1,98 @@
+"""What the server offers, and how each call is run. It needs nothing of the SDK, which is slow to load."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from typing import Any, cast
+
+import attrs
+
+from ... import Events, Sandbox
+from ...errors import LimitExceeded, PolicyError
+from ...supervisor import requests
+from ...supervisor.result import Progress, Result, Tool
+from ..replies import Reply, word_error, word_output
+from .interpreter import (
+    RUN_COMMAND,
+    RUN_PYTHON,
+    CommandArguments,
+    Interpreter,
+    PythonArguments,
+    read_arguments,
+)
+
+OnProgress = Callable[[Progress], Awaitable[None]]
+
+
+@asynccontextmanager
+async def open_service(
+    box: Sandbox, arguments: requests.Arguments, *, python: bool, commands: bool
+) -> AsyncIterator[Service]:
+    """`arguments` has the workspace, the variables and the timeout of every call."""
+    own = {tool.name: tool for tool, is_on in ((RUN_PYTHON, python), (RUN_COMMAND, commands)) if is_on}
+    for name in own.keys() & box.tools:
+        message = f"the entry has a tool named {name}, as the server has"
+        raise PolicyError("cave_sandbox_profile_invalid", message, "Rename it, or leave out the flag.")
+    _check_arguments(box, arguments, python=python, commands=commands)
+    interpreter = Interpreter(lambda: box.session(workspace=arguments["workspace"], env=arguments["env"]))
+    async with aclosing(interpreter):
+        if own:
+            async with interpreter.turn():
+                pass  # it starts now, so that the first call need not wait for it
+        yield Service(box, interpreter, {**box.tools, **own}, arguments)
+
+
+def _check_arguments(box: Sandbox, arguments: requests.Arguments, *, python: bool, commands: bool) -> None:
+    """They are the user's, who must hear of a bad one now. The model could not correct it."""
+    setup = box._supervisor.setup
+    plans = [setup.plans["tools", setup.policy.for_tool(name)] for name in box.tools]
+    plans += [setup.plans["sessions", setup.policy.sessions]] if python else []
+    plans += [setup.plans["commands", setup.policy.commands]] if commands else []
+    requests.check_env(arguments["env"])
+    for plan in plans:
+        requests.check_workspace(arguments["workspace"], plan)
+        requests.check_timeout(arguments["timeout"], plan)
+
+
+@attrs.frozen
+class Service:
+    _box: Sandbox
+    _interpreter: Interpreter
+    tools: Mapping[str, Tool]
+    _arguments: requests.Arguments
+
+    async def call(self, tool: Tool, params: dict[str, Any], on_progress: OnProgress | None) -> Result:
+        if on_progress:
+            return await _follow(self._box.stream(tool.name, params, **self._arguments), on_progress)
+        return await self._box.call(tool.name, params, **self._arguments)
+
+    async def run_python(self, params: dict[str, Any], on_progress: OnProgress | None) -> Reply:
+        asked = read_arguments(params, PythonArguments)
+        timeout = self._lower(asked.timeout)
+        async with self._interpreter.turn() as session:
+            try:
+                if on_progress:
+                    return word_output(
+                        await _follow(session.stream(asked.code, timeout=timeout), on_progress)
+                    )
+                return word_output(await session.exec(asked.code, timeout=timeout))
+            except LimitExceeded as error:
+                return word_error(error, "The variables are as they were before this call.")
+
+    async def run_command(self, params: dict[str, Any]) -> Reply:
+        asked = read_arguments(params, CommandArguments)
+        timeout = self._lower(asked.timeout)
+        async with self._interpreter.turn() as session:
+            return word_output(await session.run(asked.argv, stdin=asked.stdin, timeout=timeout))
+
+    def _lower(self, timeout: float | None) -> float | None:
+        return min(filter(None, (timeout, self._arguments["timeout"])), default=None)
+
+
+async def _follow(stream: AbstractAsyncContextManager[Events], on_progress: OnProgress) -> Result:
+    async with stream as events:
+        while (event := await anext(events)).kind != "result":
+            if event.kind == "progress":
+                await on_progress(event.data)
+    return cast(Result, event.data)
