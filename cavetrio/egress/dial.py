@@ -45,7 +45,7 @@ def limits_requests(entry: Destination) -> bool:
 
 
 def not_listed(host: str, port: int) -> Denial:
-    return Denial(format_authority(host, port), f"add {allow_hint(host, port)}")
+    return Denial(format_authority(host, port), allow_hint(host, port))
 
 
 def direct_route(host: str, port: int, entries: tuple[Destination, ...], addresses: Sequence[str]) -> Route:
@@ -58,12 +58,12 @@ def direct_route(host: str, port: int, entries: tuple[Destination, ...], address
     private_entries = tuple(entry for entry in entries if entry.private)
     if private and private_entries:
         return Route(host, port, private_entries, private)
+    cause = f"it resolves to a {kinds[(private or addresses)[0]]} address"
     if private:
-        rule = f'add network: {{allow: [{{host: "{host}", port: {port}, private: true}}]}}'
+        hint = f'network: {{allow: [{{host: "{host}", port: {port}, private: true}}]}}  # {cause}'
     else:
-        rule = "no name may lead there, so list the address itself and connect to that"
-    kind = kinds[(private or addresses)[0]]
-    raise Denial(format_authority(host, port), f"it resolves to a {kind} address; if that is meant, {rule}")
+        hint = f"{cause}, where no name may lead; if that is meant, list the address and connect to that"
+    raise Denial(format_authority(host, port), hint)
 
 
 class Dialer:

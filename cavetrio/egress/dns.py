@@ -61,7 +61,7 @@ class StandIns:
         if is_address(host) or host.endswith(".arpa"):  # libraries make reverse look-ups unasked
             return _NO_SUCH_NAME, None
         if not any(host_matches(entry.host, host) for entry in self._destinations):
-            self._report(Denial(host, f"add {allow_hint(host, 443)}, with :PORT unless the port is 443"))
+            self._report(Denial(host, f"{allow_hint(host, 443)}  # with :PORT unless the port is 443"))
             return _NO_SUCH_NAME, None
         if host not in self._addresses:
             if len(self.names) >= limits.NAMES:

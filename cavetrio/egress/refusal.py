@@ -36,7 +36,9 @@ class Denial(Refusal):
     """A refusal that is the sandbox's own decision, and so shows in the call's result."""
 
     def __init__(self, target: str, hint: str, *, kind: str = "network", status: int = 403) -> None:
-        super().__init__(status, f"{target} is denied: {hint}")
+        """`hint` is the YAML that would allow it or, where none would, a sentence."""
+        lead = "to allow it, add " if hint.startswith("network:") else ""
+        super().__init__(status, f"{target} is denied: {lead}{hint}")
         self.kind = kind
         self.target = target
         self.hint = hint

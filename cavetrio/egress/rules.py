@@ -90,7 +90,7 @@ def check_request(entries: Sequence[Destination], request: h11.Request, target: 
         hint = "servers differ on what this path means; send it without dot segments or X-Original-URL"
     else:
         rule = f'host: "{site.host}", port: {site.port}, methods: {json.dumps(sorted(methods))}'
-        hint = f"add network: {{allow: [{{{rule}, paths: {json.dumps([path])}}}]}}"
+        hint = f"network: {{allow: [{{{rule}, paths: {json.dumps([path])}}}]}}"
     raise Denial(f"{request.method.decode()} {format_authority(site.host, site.port)}{path}", hint)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import trio
 
 from ..errors import IsolationError
 
-_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w+/=\s]+-----END \1-----")
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----([\w+/=\s]+)-----END \1-----")
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _MOST_CONTEXTS = 256
 
@@ -26,6 +27,7 @@ class Trust:
         self._folder = environment.get("SSL_CERT_DIR")
         self._verifying: ssl.SSLContext | None = None
         self._serving: dict[str, ssl.SSLContext] = {}
+        self._threads = trio.CapacityLimiter(2)  # trio's own may be full of host threads that wait for us
         self.bundle: bytes | None = None
         try:
             if own_roots or intercepts:
@@ -46,16 +48,19 @@ class Trust:
 
     async def verifying_context(self) -> ssl.SSLContext:
         if self._verifying is None:
-            self._verifying = await trio.to_thread.run_sync(self._load_roots, abandon_on_cancel=True)
+            self._verifying = await self._in_thread(self._load_roots)
         return self._verifying
 
     async def serving_context(self, host: str) -> ssl.SSLContext:
         if host not in self._serving:
-            context = await trio.to_thread.run_sync(self._authority.context_for, host, abandon_on_cancel=True)
+            context = await self._in_thread(lambda: self._authority.context_for(host))
             if len(self._serving) >= _MOST_CONTEXTS:
                 self._serving.clear()
             self._serving[host] = context
         return self._serving[host]
+
+    async def _in_thread(self, make: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+        return await trio.to_thread.run_sync(make, abandon_on_cancel=True, limiter=self._threads)
 
     def _load_roots(self) -> ssl.SSLContext:
         # Not create_default_context, which obeys SSLKEYLOGFILE and would write the keys to disk.
@@ -68,7 +73,10 @@ class Trust:
 
 def _certificates(path: str) -> bytes:
     """The certificates alone: workers read the result, and such a file may also hold a private key."""
-    found = [match[0] + b"\n" for match in _CERTIFICATE.finditer(Path(path).read_bytes())]
+    found = []
+    for match in _CERTIFICATE.finditer(Path(path).read_bytes()):
+        base64.b64decode(match[2])  # one that is damaged would spoil the others
+        found.append(match[0] + b"\n")
     if not found:
         raise ValueError("none is in PEM form")
     return b"".join(found).replace(b"\r", b"")

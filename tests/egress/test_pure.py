@@ -294,9 +294,10 @@ def test_environment_and_bundle(tmp_path):
     opened = Egress(listed, [Credential("KEY", "a.test")], host)
     assert opened.worker_files()[stores.BUNDLE].count(b"BEGIN") == 2
     assert opened.worker_variables()["KEY"] == placeholder("KEY")
-    roots.write_bytes(key)
-    with pytest.raises(IsolationError, match="SSL_CERT_FILE"):
-        Egress(listed, [], host)
+    for unusable in (key, b"-----BEGIN CERTIFICATE-----\nabcde\n-----END CERTIFICATE-----"):
+        roots.write_bytes(unusable)
+        with pytest.raises(IsolationError, match="SSL_CERT_FILE"):
+            Egress(listed, [], host)
 
 
 def test_heavy_modules_load_only_when_needed():

@@ -52,7 +52,7 @@ async def test_unlisted_name_or_port_is_denied_and_not_looked_up(world):
         assert call.denials[-1] == (
             "network",
             f"{name}:{number}",
-            f'add network: {{allow: ["{name}:{number}"]}}',
+            f'network: {{allow: ["{name}:{number}"]}}',
         )
     assert world.resolver.asked == call.connections == []
 
