@@ -14,6 +14,7 @@ from .channel import Channel
 from .credentials import Headers
 from .dial import Route
 from .peer import CHUNK
+from .ranges import Window
 from .redact import Redactor
 from .refusal import CONNECTION_ERRORS, Refusal
 from .rules import end_to_end, without
@@ -39,12 +40,16 @@ class Exchange:
         self._server = server
         self._route = route
         self._redactor = redactor
+        self._window: Window | None = None
         self._scope = trio.CancelScope()
         self._failure: Exception | None = Refusal(
             504, f"neither the client nor {route} sent anything for {limits.STALL_TIME:g} seconds"
         )
 
     async def run(self, request: h11.Request) -> None:
+        if self._redactor:
+            self._window = Window(request.method, request.headers.raw_items(), self._redactor.longest)
+            request = h11.Request(method=request.method, target=request.target, headers=self._window.headers)
         self._note_progress()
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -136,6 +141,10 @@ class Exchange:
             # Only TLS's goodbye shows that such a body is whole. Many servers leave it out, and clients
             # differ on whether to mind, so it is passed on as it comes. h11 chunks for all but old clients.
             self._client.http.their_http_version = b"1.0"
+        if self._window:
+            status, headers = self._window.narrow(response.status_code, headers)
+            if status != response.status_code:
+                response = h11.Response(status_code=status, headers=[])
         scrubber = BodyScrubber(headers, self._redactor) if self._redactor else None
         await self._send_head(response, scrubber.headers if scrubber else headers)
         while isinstance(event := await self._from_server(), h11.Data):
@@ -146,7 +155,9 @@ class Exchange:
         self._client.may_be_cut_short = self._server.is_tls and self._server.peer.has_ended
         if scrubber:
             await self._send_body(scrubber.finish())
-        trailers = event.headers.raw_items() if self._client.http.their_http_version != b"1.0" else []
+        is_chunked = any(name.lower() == b"transfer-encoding" for name, _ in headers)
+        has_trailers = is_chunked and self._client.http.their_http_version != b"1.0"
+        trailers = event.headers.raw_items() if has_trailers else []
         await self._client.send(h11.EndOfMessage(headers=self._scrubbed(trailers)))
 
     async def _send_head(self, response: h11.Response | h11.InformationalResponse, headers: Headers) -> None:
@@ -160,7 +171,7 @@ class Exchange:
         return scrub_headers(headers, self._redactor) if self._redactor else headers
 
     async def _send_body(self, data: bytes) -> None:
-        if data:  # an empty chunk would end the body
+        if data := self._window.cut(data) if self._window else data:  # an empty chunk would end the body
             await self._client.send(h11.Data(data=data))
 
     async def _from_server(self) -> object:

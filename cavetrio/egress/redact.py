@@ -20,6 +20,7 @@ class Redactor:
 
     def __init__(self, values: Iterable[str]) -> None:
         self.forms = frozenset(form for value in values if value for form in _forms(value))
+        self.longest = max(map(len, self.forms), default=0)
 
     def redact(self, data: bytes) -> bytes:
         return _mask(self.forms, data, data)
@@ -28,19 +29,19 @@ class Redactor:
         return self.redact(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
 
     def stream(self, *, whole_words: bool = False) -> RedactingStream:
-        return RedactingStream(self.forms, whole_words)
+        return RedactingStream(self.forms, self.longest if whole_words else 0)
 
 
 class RedactingStream:
     """Redacts data that comes in pieces, by holding back an end that may be the start of a secret.
 
-    With `whole_words` it holds back any unfinished word. Otherwise a reader who can have guesses echoed
-    would learn the secret a letter at a time, from which of them are held back.
+    It also holds back any unfinished word, up to `longest_word` bytes. Without that, a reader who can have
+    guesses echoed would learn the secret a letter at a time, from which of them are held back.
     """
 
-    def __init__(self, forms: frozenset[bytes], whole_words: bool) -> None:
+    def __init__(self, forms: frozenset[bytes], longest_word: int) -> None:
         self._forms = forms
-        self._longest_word = max(map(len, forms), default=0) if whole_words else 0
+        self._longest_word = longest_word
         self._held = self._held_masked = b""
 
     def feed(self, chunk: bytes) -> bytes:

@@ -5,13 +5,25 @@ import ssl
 import zlib
 from contextlib import nullcontext
 
+import h11
 import pytest
 import trio
 
 from cavetrio.egress.authority import Authority
 from cavetrio.egress.credentials import placeholder
 from cavetrio.policy.model import Credential, Destination
-from tests.egress.harness import SECRET, SERVER_CA, Call, Site, ask, named, read_all, read_until, replying
+from tests.egress.harness import (
+    SECRET,
+    SERVER_CA,
+    Call,
+    Site,
+    ask,
+    named,
+    read_all,
+    read_message,
+    read_until,
+    replying,
+)
 
 KEY = Credential("KEY", "api.test", format="Bearer {}")
 BEARER = [("Authorization", f"Bearer {placeholder('KEY')}")]
@@ -180,6 +192,37 @@ async def test_events_are_not_held_back(world):
     await stream.send_all(b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n")
     with trio.fail_after(5):
         assert (await read_until(stream, b"data: one\n\n")).startswith(b"HTTP/1.1 200")
+
+
+async def test_secret_cannot_be_fetched_a_range_at_a_time(world):
+    whole = bytes(range(256)) + RAW + bytes(range(256))
+    masked, size = whole.replace(RAW, MASK), len(whole)
+
+    async def server(stream):
+        http = h11.Connection(h11.SERVER)
+        while request := (await read_message(stream, http))[0]:
+            headers, status, body = [], 200, whole
+            if asked := dict(request.headers).get(b"range") or request.target[1:]:
+                first, last = asked.removeprefix(b"bytes=").split(b"-")
+                part = range(size)[int(first) : int(last or size) + 1] if first else range(size)[-int(last) :]
+                headers = [("Content-Range", f"bytes {part[0]}-{part[-1]}/{size}")]
+                status, body = 206, whole[part.start : part.stop]
+            events = h11.Response(status_code=status, headers=headers), h11.Data(body), h11.EndOfMessage()
+            await stream.send_all(b"".join(map(http.send, events)))
+            http.start_next_cycle()
+
+    port = await world.listen(server, "api.test")
+    stream = await (await world.call(named(port), credentials=[KEY])).https(port)
+    for asked, answer in [
+        *((f"{at}-{at + 9}", (206, masked[at : at + 10])) for at in (0, 250, 260, 275, size - 5)),
+        ("270-", (206, masked[270:])),
+        ("-260", (206, masked[-260:])),
+        ("-9999", (206, masked)),
+        (f"{size}-", (416, b"")),
+        ("256-260,261-270", (200, masked)),
+    ]:
+        assert await ask(stream, headers=[("Range", f"bytes={asked}")]) == answer, asked
+    assert (await ask(stream, "/260-265"))[0] == 502
 
 
 def compressed(coding, body):

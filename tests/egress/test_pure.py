@@ -23,6 +23,7 @@ from cavetrio.egress.addresses import STAND_INS, classify
 from cavetrio.egress.credentials import inject, placeholder
 from cavetrio.egress.dial import direct_route
 from cavetrio.egress.hello import Incomplete, server_name
+from cavetrio.egress.ranges import Window
 from cavetrio.egress.refusal import Denial, Refusal
 from cavetrio.egress.rules import Site, check_request, read_target
 from cavetrio.egress.scrub import WebSocketScrubber
@@ -252,6 +253,23 @@ def test_websocket_message_is_masked_however_it_is_cut(padding, cut, step):
     assert [frame[0] for frame in frames] == [0x01, *[0] * (len(frames) - 2), 0x80]
     payload = b"".join(frame[4 if frame[1] == 126 else 2 :] for frame in frames)
     assert payload == b" " * padding + b"*" * len(RAW)
+
+
+def test_a_range_is_described_as_it_is_cut_and_never_ends_without_a_margin():
+    def narrow(sent, *more):
+        window = Window(b"GET", [(b"Range", b"bytes=100-199")], 10)
+        assert window.headers == [(b"Range", b"bytes=90-209")]
+        return [value for _, value in window.narrow(206, [(b"Content-Range", sent), *more])[1]]
+
+    assert narrow(b"bytes 90-209/999") == [b"bytes 100-199/999", b"100"]
+    assert narrow(b"bytes 90-149/150") == [b"bytes 100-149/150", b"50"]
+    assert narrow(b"bytes 90-149/999") == [b"bytes 100-139/999", b"40"]
+    assert narrow(b"items 0-9/20") == [b"items 0-9/20"]
+    for sent in [(b"bytes 100-199/999",), (b"",), (b"bytes 90-209/999", (b"Content-Encoding", b"gzip"))]:
+        with pytest.raises(Refusal):
+            narrow(*sent)
+    upload = [(b"x-ms-range", b"bytes=512-1023")]
+    assert Window(b"PUT", upload, 10).headers == upload
 
 
 def test_compressed_websocket_frame_is_refused():
