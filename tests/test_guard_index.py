@@ -43,7 +43,7 @@ class Project:
         self.indexes.append(
             index := GuardIndex(self.guards, list(zip(full(trees), trees.values(), strict=True)))
         )
-        index.scan()
+        index.refresh()
         return index
 
     def masks(self, **fields):
@@ -388,7 +388,7 @@ def test_closing_abandons_a_scan(project, monkeypatch):
     listed, real_scandir = [], os.scandir
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", lambda fd: (listed.append(fd), index.close(), real_scandir(fd))[-1])
-        index.scan()
+        index.refresh()
     assert len(listed) == 1
     assert not index.is_current()
 
@@ -400,7 +400,7 @@ from cavetrio.policy.model import Rules
 from cavetrio.supervisor.guard_index import GuardIndex
 os.chdir(sys.argv[1])
 index = GuardIndex(compile_guards(Rules(), protected=(), spared=()), [(sys.argv[1], True)])
-index.scan()
+index.refresh()
 def report():
     index.is_current() or index.refresh()
     print(len(index.masks.hidden), flush=True)
@@ -461,7 +461,7 @@ def test_the_index_equals_a_fresh_scan_and_agrees_with_verdicts(project, seed):
         for _ in range(chance.randint(1, 8)):
             change_something(chance, str(project.root), links)
         with contextlib.closing(GuardIndex(guards, list(index._trees.items()))) as fresh:
-            fresh.scan()
+            fresh.refresh()
             masks = now(index)
             assert masks == fresh.masks
         for path in every_path(project.root):

@@ -57,7 +57,7 @@ def explain_path(
         is_frozen = access == "write" and grant.mode == "write" and (step == real or os.path.islink(step))
         if rule and (guard == "deny" or is_frozen):
             is_written = rule in (*plan.rules.deny, *plan.rules.read_only)
-            hint = _removal_hint(rule) if is_written else _grant_hint(plan, access, step)
+            hint = _removal_hint(rule) if is_written else _lifting_hint(plan, access, step)
             return Verdict(False, f"{guard} matches it, by {rule.value!r}", rule.origin, hint)
     if access == "read" or grant.mode == "device":
         return Verdict(True, f"{holder!r} is granted", grant.origin)
@@ -155,6 +155,12 @@ def _explain_ungranted(plan: Plan, access: str, path: str, by_name: bool) -> Ver
 
 def _removal_hint(rule: Rule) -> str:
     return f"remove or narrow the rule {rule.value!r}, at {rule.origin}"
+
+
+def _lifting_hint(plan: Plan, access: str, path: str) -> str:
+    if access == "write" and not os.path.lexists(path) and not plan.guards.verdict(os.path.dirname(path)):
+        return "make it on the host, and then list it in filesystem.write"  # its folder would lift nothing
+    return _grant_hint(plan, access, path)
 
 
 def _grant_hint(plan: Plan, access: str, path: str, by_name: bool = False) -> str:

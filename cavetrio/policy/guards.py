@@ -14,10 +14,8 @@ import attrs
 from ..linux import pathnames
 from ..linux.pathnames import ancestors, lineage, trace
 from . import guard_defaults as defaults
-from .globs import Node, check_glob, split_glob
+from .globs import Node, split_glob
 from .model import Origin, Rule, Rules
-
-__all__ = ["Guards", "check_glob", "compile_guards", "is_default_secret"]
 
 Verdict = tuple[Literal["deny", "read_only"], Rule]
 

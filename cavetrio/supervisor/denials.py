@@ -165,7 +165,9 @@ def _judge_unseen(plan: Plan, complaint: _Complaint, unseen: str, command: str) 
                 "list the folder that it is making, which may lie deeper, in filesystem.write",
             )
         path = unseen = os.path.normpath(wanted[0])
-    return "write", path, explain_unseen(plan, "write", unseen).hint
+    verdict = explain_unseen(plan, "write", unseen)
+    names_a_folder = deed == "write" and verdict.hint.endswith("]}")
+    return "write", path, verdict.hint + "  # or the file alone, if the host has it" * names_a_folder
 
 
 def _judge_seen(plan: Plan, workspace: str | None, complaint: _Complaint) -> Denied | None:

@@ -15,7 +15,8 @@ from ..errors import CallRefused
 from ..linux import inotify
 from ..linux.pathnames import ancestors, lineage
 from ..policy.guards import Guards
-from .guard_walk import Abandoned, Entry, Link, Mark, Walk, lstat, too_many
+from .guard_entries import Entry, Link
+from .guard_walk import Abandoned, Mark, Walk, lstat, too_many
 
 MAX_MASKS = 4096  # each is a mount, in every cell
 SETTLE_SECONDS = 10.0
@@ -57,10 +58,6 @@ class GuardIndex:
             raise RuntimeError("the index is closed, or has not finished a scan")
         return self._masks
 
-    def scan(self) -> None:
-        """The first walk. It blocks."""
-        self.refresh()
-
     def is_current(self) -> bool:
         """Whether `masks` still holds. It does not block; on False, call `refresh`."""
         walk = self._walk
@@ -75,7 +72,7 @@ class GuardIndex:
         return walk.is_sound(block=False) and not walk.stale()
 
     def refresh(self) -> None:
-        """Catch up with what has changed. It blocks. Raises CallRefused if no safe answer can be had."""
+        """Walk, or catch up with changes. It blocks. Raises CallRefused if no safe answer can be had."""
         try:
             with self._busy, contextlib.suppress(Abandoned):
                 if not self._closed:

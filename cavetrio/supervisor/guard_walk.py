@@ -2,9 +2,6 @@
 
 A symlink that takes a pattern further starts a walk of its own at its target, with that pattern alone.
 So what one walk finds never depends on another, and dropping the link drops just what it caused.
-
-The walk runs in a thread, but a collection of garbage stops every thread, and one is due after so many new
-containers. So an ordinary folder is kept as a single object, here and in `inotify`.
 """
 
 from __future__ import annotations
@@ -19,7 +16,8 @@ from typing import Literal
 from ..errors import CallRefused
 from ..linux import inotify
 from ..linux.pathnames import ancestors, is_beneath, lineage, trace
-from ..policy.guards import Alias, Guards, Matches, Scope
+from ..policy.guards import Alias, Guards, Matches
+from .guard_entries import NO_SCOPE, Entry, Link
 
 # A folder with a longer path is hidden. This leaves room, under PATH_MAX, for a name and a new root.
 MAX_FOLDER_PATH = 3072
@@ -29,8 +27,6 @@ MAX_LINKS = 20_000
 _ENTRIES = inotify.REPLACED | inotify.ATTRIB
 _CONTENTS = inotify.MODIFY | inotify.CLOSE_WRITE
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
-_NO_SCOPE = Scope({}, {})
-_NO_CHILDREN: dict[str, Entry] = {}  # shared, and never added to
 _BATCH = 500  # names matched at once; a whole large folder would hold the interpreter's lock for long
 
 Mark = Literal["hidden", "read_only", "writable", "pinned"]
@@ -60,44 +56,6 @@ def _probe(path: str) -> tuple[int, ...] | None:
     if (found := lstat(path)) is None:
         return None
     return found.st_dev, found.st_ino, found.st_mode, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns
-
-
-class Entry:
-    """A folder, or another path of interest. Ordinary files have none."""
-
-    __slots__ = ("alive", "children", "listed", "parent", "path", "scope", "via", "writable")
-
-    def __init__(self, path: str, parent: Entry | None, scope: Scope, writable: bool) -> None:
-        self.path = path
-        self.parent = parent
-        self.scope = scope
-        self.writable = writable
-        self.via: Link | None = parent if isinstance(parent, Link) else parent.via if parent else None
-        self.children = _NO_CHILDREN  # by path
-        self.listed: bool | None = None  # None if there was no need to try
-        self.alive = True
-
-    def adopt(self, child: Entry) -> None:
-        self.children = self.children or {}
-        self.children[child.path] = child
-
-    def paths_named(self, name: str) -> list[str]:
-        """What an event for this listener may be about."""
-        return [os.path.join(self.path, name) if self.listed else self.path]
-
-
-class Link(Entry):
-    """Where a walk starts: a tree's root, or a symlink that brings its `matches` to its target."""
-
-    __slots__ = ("matches", "steps")
-
-    def __init__(self, path: str, parent: Entry | None, matches: Matches | None) -> None:
-        super().__init__(path, parent, _NO_SCOPE, False)
-        self.matches = matches
-        self.steps: list[str] = []  # the paths that lead to the target
-
-    def paths_named(self, name: str) -> list[str]:
-        return [step for step in self.steps if step.endswith("/" + name)]
 
 
 class Walk:
@@ -286,7 +244,7 @@ class Walk:
         if error.errno in (errno.ENOENT, errno.ENOTDIR):
             return  # it is gone, and an event will say so
         folder.listed = False
-        folder.scope = _NO_SCOPE
+        folder.scope = NO_SCOPE
         self._unlisted.add(folder)
         self._mark(folder, "hidden")
         if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):  # no event will say that it has passed
@@ -337,7 +295,7 @@ class Walk:
                 raise too_many("symlinks", MAX_LINKS, path)
             folder.adopt(link := Link(path, folder, dict.fromkeys(matches, 0)))
             self._queue.append((link, polled))
-            if self._guards.enter(_NO_SCOPE, path, path, os.path.isdir(path), matches).verdict:
+            if self._guards.enter(NO_SCOPE, path, path, os.path.isdir(path), matches).verdict:
                 self._mark(link, "pinned")
 
     def _place(self, entry: Entry, parent: Entry, mode: int, polled: bool) -> None:

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cavetrio.policy.guards import check_glob, compile_guards, is_default_secret
+from cavetrio.policy.globs import check_glob
+from cavetrio.policy.guards import compile_guards, is_default_secret
 from cavetrio.policy.model import Origin, Rule, Rules
 
 

@@ -83,7 +83,8 @@ def draw_probes(chance, folders, files, links):
         paths += [link / each.name for each in link.iterdir() if each.is_file()]
     detours = [f"{folder}/{os.path.relpath(chance.choice(files), folder)}" for folder in folders]
     probes = [(deed, str(path)) for path in sorted(set(paths)) for deed in ("read", "write", "exec")]
-    return probes + [("write", f"{folder}/new") for folder in folders] + [("read", path) for path in detours]
+    new = [("write", f"{folder}/{name}") for folder in folders for name in ("new", "new.pem", "commondir")]
+    return probes + new + [("read", path) for path in detours]
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 26, 35, 43, 45, 70, 83])
@@ -115,6 +116,8 @@ def test_paths_and_programs(seed, tmp_path, snippet_entry):
         ]
     with open_sandbox_sync(snippet_entry, policy=policy) as box:
         done = snippet(box, PROBE, given={"probes": probes}).value
+    # What was set aside afterwards was not written, in the end.
+    done = [did and os.path.lexists(path) for (_, path), did in zip(probes, done, strict=True)]
     wrong = [(*probe, did) for probe, says, did in zip(probes, said, done, strict=True) if did not in says]
     assert not wrong, policy
 
