@@ -19,6 +19,7 @@ from .cell import Cell
 from .keeper import Keeper
 from .levels import LevelChoice
 from .pool import Pool, PoolClosed
+from .threads import in_thread
 from .views import Watch, make_view
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from .transcript import Transcript
     from .vigil import Vigil
 
-_TRUST_BUNDLE = "/etc/cavetrio-trust.pem"
 _CHILDREN = "/proc/thread-self/children"
 _SHORTEST_START = 30.0  # seconds that libraries have to load, however short the calls' timeout
 _MOST_WORKSPACES = 16
@@ -264,7 +264,7 @@ class Lane:
     async def _start_template(self, keeper: Keeper, level: Level) -> None:
         if self._observer:
             self._nursery.start_soon(keeper.report_observations, self._observer.seen)
-        blueprint = await trio.to_thread.run_sync(self._make_blueprint, level)
+        blueprint = await in_thread(self._make_blueprint, level)
         view = make_view([await self._grants.masks()] if self._grants else [], None)
         patience = max(self.plan.rules.limits.timeout, _SHORTEST_START)
         with trio.move_on_after(patience):
@@ -284,8 +284,8 @@ class Lane:
             from ..egress import PROXY_ADDRESS, Egress
 
             egress = self._egress = self._egress or Egress(rules.network, rules.credentials, dict(os.environ))
-            files = {_TRUST_BUNDLE: egress.trust_bundle} if egress.trust_bundle else {}
-            environment, proxy_port = egress.environment(_TRUST_BUNDLE), PROXY_ADDRESS[1]
+            files, environment = egress.worker_files(), egress.worker_variables()
+            proxy_port = PROXY_ADDRESS[1]
         return make_blueprint(
             self.plan,
             level=level,

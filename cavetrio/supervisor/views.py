@@ -9,6 +9,7 @@ import trio
 
 from ..linux.pathnames import nearest
 from ..policy.guards import Guards
+from .threads import in_thread
 
 if TYPE_CHECKING:
     from ..wire.blueprint import BindMode, View
@@ -50,7 +51,7 @@ class Watch:
 
     async def _refresh(self, refresh: _Refresh) -> None:
         try:
-            refresh.outcome = await trio.to_thread.run_sync(self._catch_up, abandon_on_cancel=True)
+            refresh.outcome = await in_thread(self._catch_up, abandon_on_cancel=True)
         except Exception as error:
             refresh.outcome = error
         self._refreshing = None

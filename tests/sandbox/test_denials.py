@@ -142,7 +142,7 @@ def follow_hints(entry, box, policy, works):
     """Each fails in `box` with one denial, which is returned, and passes once the hints are added."""
     outcomes = [attempt(box, work) for work in works]
     assert [(passed, len(denials)) for passed, denials in outcomes] == [(False, 1)] * len(works), outcomes
-    hints = (YAML(typ="safe").load(denials[0].hint.removeprefix("add ")) for _, denials in outcomes)
+    hints = (YAML(typ="safe").load(denials[0].hint) for _, denials in outcomes)
     with open_sandbox_sync(entry, policy=functools.reduce(merged, hints, policy)) as wider:
         assert [attempt(wider, work) for work in works] == [(True, ())] * len(works)
     return [denials[0] for _, denials in outcomes]
