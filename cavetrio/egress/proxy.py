@@ -49,13 +49,6 @@ class Egress:
         )
         self.trust = Trust(host_environment, intercepts=intercepts)
 
-    @property
-    def trust_bundle(self) -> bytes | None:
-        return self.trust.bundle
-
-    def environment(self, bundle_path: str) -> dict[str, str]:
-        return {k: v for k, v in self.worker_variables().items() if "JAVA_T" not in k and "WGETRC" not in k}
-
     def worker_files(self) -> dict[str, bytes]:
         """By path. There are none if the system's certificates will do."""
         return stores.files(self.trust.bundle) if self.trust.bundle else {}

@@ -75,6 +75,8 @@ async def test_programs_trust_the_proxy_and_so_send_it(world):
         for command in [
             ["node", "-e", "require('https').get(process.argv[1], response => response.resume())"],
             ["git", "ls-remote"],
+            ["wget", "-O-"],
+            ["keytool", "-J-XX:TieredStopAtLevel=1", "-printcrl", "-file"],  # Java, with nothing to compile
         ]:
             result = await box.run([*command, f"https://api.test:{port}/"])
             assert {each["authorization"] for each in site.requests} == {expected}, result.stderr
