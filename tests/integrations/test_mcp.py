@@ -14,6 +14,7 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
 import cavetrio
+from cavetrio.integrations.mcp.server import serve
 from cavetrio.integrations.mcp.service import open_service
 from tests.support import CLI, LEVEL, descendants, eventually, running
 
@@ -202,9 +203,7 @@ def test_the_configuration_on_the_page_works_with_a_client_of_an_older_protocol(
         eventually(lambda: not running(marker))
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"), [("the client dies", 0), ("SIGTERM", 143), ("an endless message", 2)]
-)
+@pytest.mark.parametrize(("ending", "status"), [("the client dies", 0), ("SIGTERM", 143)])
 def test_nothing_is_left_running(entry, marker, ending, status):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
     step = {"name": "run_python", "arguments": {"code": NAME_SELF_AND_HANG.format(marker)}}
@@ -219,21 +218,31 @@ def test_nothing_is_left_running(entry, marker, ending, status):
         try:
             lines = (json.dumps({"jsonrpc": "2.0", **each}) + "\r\n\r\n" for each in messages)
             print("\ufeff", *lines, sep="", end="", file=server.stdin, flush=True)
+            assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "cavetrio"
             eventually(lambda: len(running(marker)) == 2)
             family = descendants(server.pid)
             if ending == "SIGTERM":
                 server.send_signal(signal.SIGTERM)
-            elif ending == "an endless message":
-                print("x" * ((64 << 20) + 1), end="", file=server.stdin, flush=True)
             else:
                 server.stdout.close()
                 server.stdin.close()
             assert server.wait(20) == status
         finally:
             server.kill()
-        complaint = server.stderr.read()
-    assert complaint.startswith("cavetrio: cave_sandbox_input_limit") if status == 2 else not complaint
+        assert server.stderr.read() == ""
     assert [pid for pid in family if Path(f"/proc/{pid}").exists()] == []
+
+
+def test_an_endless_message_ends_the_connection(tmp_path):
+    stdin = os.dup(0)
+    with open(tmp_path / "message", "w+") as endless, open(stdin):
+        endless.truncate((64 << 20) + 1)
+        os.dup2(endless.fileno(), 0)
+        try:
+            with pytest.raises(cavetrio.LimitExceeded, match="cave_sandbox_input_limit"):
+                trio.run(serve, None)
+        finally:
+            os.dup2(stdin, 0)
 
 
 def test_what_the_model_could_not_correct_is_refused_at_the_start(tmp_path):

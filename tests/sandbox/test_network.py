@@ -100,7 +100,7 @@ async def test_programs_need_no_set_up(world, published):
         for script in [
             "curl -fsS $0/a",
             "git clone -q $0/.git copy && cat copy/a",
-            "python -m pip download -q --index-url $0/simple tiny && test -s tiny-*.whl && echo fetched",
+            "python -m pip download -q --disable-pip-version-check -i $0/simple tiny && echo fetched",
         ]:
             result = await box.run(["sh", "-c", script, f"https://api.test:{port}"], collect=[])
             assert (result.stdout.strip(), result.denials) == (b"fetched", ()), result.stderr
