@@ -1,4 +1,5 @@
 import functools
+import gc
 import secrets
 
 import anyio
@@ -19,6 +20,10 @@ def pytest_collection_modifyitems(config, items):
     other = [item for item in items if (mark := item.get_closest_marker("level")) and mark.args[0] != LEVEL]
     config.hook.pytest_deselected(items=other)
     items[:] = [item for item in items if item not in other]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would look through all the libraries that the tests import
 
 
 @pytest.fixture(params=LOOPS)

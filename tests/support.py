@@ -5,8 +5,10 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from cavetrio.linux.processes import read_proc
 from scripts.process_tree import descendants as descendants
 
 LEVEL = os.environ.get("CAVETRIO_ISOLATION", "namespaces")
@@ -56,14 +58,12 @@ def cli_here(*arguments, **options):
 def running(marker):
     """The living processes with `marker` in their command line or name. Use a marker of the test's own."""
     found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            status = (process / "stat").read_bytes()
-            is_marked = marker.encode() in (process / "cmdline").read_bytes() + status
-        except OSError:
-            continue
-        if is_marked and status.rpartition(b") ")[2][:1] not in b"ZX":
-            found.append(int(process.name))
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            status = read_proc(f"/proc/{pid}/stat")
+            is_alive = status.rpartition(b") ")[2][:1] not in b"ZX"
+            if is_alive and marker.encode() in status + read_proc(f"/proc/{pid}/cmdline"):
+                found.append(int(pid))
     return found
 
 
@@ -71,5 +71,5 @@ def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+        time.sleep(0.01)
     return value

@@ -26,6 +26,7 @@ CASES = [
 ]
 if EFFORT > 1:
     CASES = [(name, loop) for name, _ in CASES for loop in ("trio", "asyncio")]
+MARKS = {"trio": (), "asyncio": pytest.mark.host_only}
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def start(entry, marker, temporary):
     return start
 
 
-@pytest.mark.parametrize(("name", "loop"), CASES)
+@pytest.mark.parametrize(("name", "loop"), [pytest.param(*case, marks=MARKS[case[1]]) for case in CASES])
 def test_a_host_that(name, loop, start):
     with start(name, loop) as host:
         try:
