@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import click
 
 from ..errors import CallRefused
-from .signals import run_until_signalled as run_until_signalled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
