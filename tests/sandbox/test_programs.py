@@ -116,7 +116,6 @@ def test_program(box, name):
     assert output_of(box, script) == expected
 
 
-@pytest.mark.level("namespaces")
 def test_pytest_with_a_server_on_its_own_loopback(box):
     assert "1 passed" in output_of(box, "python -m pytest -q", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
 
