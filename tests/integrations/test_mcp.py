@@ -16,7 +16,7 @@ from mcp import Client, StdioServerParameters
 import cavetrio
 from cavetrio.integrations.mcp.server import serve
 from cavetrio.integrations.mcp.service import open_service
-from tests.support import CLI, LEVEL, descendants, eventually, running
+from tests.support import CLI, LEVEL, descendants, eventually, running, write_files
 
 DOCS = Path(__file__).parents[2] / "docs"
 NAME_SELF_AND_HANG = "import ctypes, time; ctypes.CDLL(None).prctl(15, b'{}', 0, 0, 0); time.sleep(60)"
@@ -166,45 +166,51 @@ def test_cancelling_a_request_kills_its_worker(server, tool, marker):
     assert server.text("run_python", code="kept") == "1"
 
 
-def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(tmp_path):
-    (tmp_path / "repos/app").mkdir(parents=True)
-    (tmp_path / "policy.yaml").write_text("filesystem: {workspaces: [repos]}")
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    files = {"repos/app/README": "", "policy.yaml": "filesystem: {workspaces: [repos]}"}
+    return write_files(tmp_path_factory.mktemp("project"), files)
+
+
+@pytest.fixture(scope="module")
+def workbench(project):
+    """A server with no entry, and a client of an older protocol."""
     options = ("--policy", "policy.yaml", "--workspace", "repos/app", "--env", "WORD=hello")
-    with connect("mcp", *options, cwd=tmp_path) as server:
-        assert list(server.tools()) == ["run_python", "run_command"]
-        server.text("run_command", command="echo $WORD > out.txt")
-        assert (tmp_path / "repos/app/out.txt").read_text() == "hello\n"
-        before = set(descendants())
-        server.text("run_python", code="kept = 1")
-        copy = eventually(lambda: set(running("cavetrio-saved")) & set(descendants()) - before)
-        os.kill(max(copy), signal.SIGKILL)
-        steps = ("import os; os._exit(0)", "kept")  # the loss may come to light in either
-        texts = [server.text("run_python", is_error=True, code=code) for code in steps]
-        assert sum("starts afresh" in text for text in texts) == 1, texts
-        assert server.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
+    with connect("mcp", *options, mode="legacy", cwd=project) as connection:
+        yield connection
 
 
-def test_the_configuration_on_the_page_works_with_a_client_of_an_older_protocol(marker):
-    (text,) = re.findall(r"```json\n(.*?)```", (DOCS / "mcp.md").read_text(), re.DOTALL)
-    arguments = json.loads(text)["mcpServers"]["sandbox"]["args"]
+def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(workbench, project):
+    assert list(workbench.tools()) == ["run_python", "run_command"]
+    workbench.text("run_command", command="echo $WORD > out.txt")
+    assert (project / "repos/app/out.txt").read_text() == "hello\n"
+    before = set(descendants())
+    workbench.text("run_python", code="kept = 1")
+    copy = eventually(lambda: set(running("cavetrio-saved")) & set(descendants()) - before)
+    os.kill(max(copy), signal.SIGKILL)
+    steps = ("import os; os._exit(0)", "kept")  # the loss may come to light in either
+    texts = [workbench.text("run_python", is_error=True, code=code) for code in steps]
+    assert sum("starts afresh" in text for text in texts) == 1, texts
+    assert workbench.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
+
+
+def test_progress_and_cancellation_under_an_older_protocol(workbench, marker):
     reports = []
 
     async def on_progress(*report):
         reports.append(report)
 
-    with connect(*arguments, mode="legacy", cwd=DOCS / "examples/integrations") as server:
-        assert list(server.tools()) == ["word_count", "run_python"]
-        assert server.call("word_count", text="a b a", top=1).structured_content == {"a": 2}
-        assert "unknown_tool" in server.text("run_command", is_error=True, command="true")
-        code = "import cavetrio; cavetrio.progress(1); " + NAME_SELF_AND_HANG.format(marker)
-        request = server.start("run_python", on_progress, code=code)
-        eventually(lambda: reports and running(marker))
-        request.cancel()
-        eventually(lambda: not running(marker))
+    code = "import cavetrio; cavetrio.progress(1); " + NAME_SELF_AND_HANG.format(marker)
+    request = workbench.start("run_python", on_progress, code=code)
+    eventually(lambda: reports and running(marker))
+    request.cancel()
+    eventually(lambda: not running(marker))
 
 
 @pytest.mark.parametrize(("ending", "status"), [("the client dies", 0), ("SIGTERM", 143)])
-def test_nothing_is_left_running(entry, marker, ending, status):
+def test_the_configuration_on_the_page_works_and_leaves_nothing_running(entry, marker, ending, status):
+    (text,) = re.findall(r"```json\n(.*?)```", (DOCS / "mcp.md").read_text(), re.DOTALL)
+    command = [*CLI, *json.loads(text)["mcpServers"]["sandbox"]["args"]]
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
     step = {"name": "run_python", "arguments": {"code": NAME_SELF_AND_HANG.format(marker)}}
     messages = [
@@ -212,13 +218,15 @@ def test_nothing_is_left_running(entry, marker, ending, status):
         {"method": "notifications/initialized"},
         {"id": 2, "method": "tools/call", "params": {"name": "hang", "arguments": {"marker": marker}}},
         {"id": 3, "method": "tools/call", "params": step},
+        {"id": 4, "method": "tools/call", "params": {"name": "run_command"}},
     ]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([*CLI, "mcp", entry, "--python"], text=True, **pipes) as server:
+    with subprocess.Popen(command, cwd=entry.parent, text=True, **pipes) as server:
         try:
             lines = (json.dumps({"jsonrpc": "2.0", **each}) + "\r\n\r\n" for each in messages)
             print("\ufeff", *lines, sep="", end="", file=server.stdin, flush=True)
             assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "cavetrio"
+            assert "cave_sandbox_unknown_tool" in server.stdout.readline()
             eventually(lambda: len(running(marker)) == 2)
             family = descendants(server.pid)
             if ending == "SIGTERM":

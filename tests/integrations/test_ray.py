@@ -13,10 +13,11 @@ namespaces.enter_user_namespace()
 namespaces.unshare(namespaces.NETWORK)
 network.raise_loopback()
 
-import os, runpy, sys, pytest, ray, cavetrio
+import os, runpy, sys, unittest, ray, cavetrio
 from ray.cluster_utils import Cluster
 from tests.support import eventually, running
 
+raises = unittest.TestCase().assertRaises
 entry, marker = sys.argv[1], os.environ["MARKER"]
 cluster = Cluster()
 try:
@@ -30,15 +31,15 @@ try:
     first, second = actors = example["start_actors"](entry, 2)
     assert example["count_words"](actors, ["a b a", "c", "d d"]) == [{"a": 2, "b": 1}, {"c": 1}, {"d": 2}]
 
-    with pytest.raises(cavetrio.ToolFailed) as caught:
+    with raises(cavetrio.ToolFailed) as caught:
         ray.get(first.call.remote("evaluate", {"code": "print('so far') or 1 / 0"}))
-    error = caught.value
+    error = caught.exception
     assert (error.code, error.result.stdout) == ("cave_sandbox_tool_failed", b"so far\\n") and error.hint
 
     call = first.call.remote("hang", {"marker": marker})
     eventually(lambda: running(marker))
     ray.cancel(call)
-    with pytest.raises(ray.exceptions.TaskCancelledError):
+    with raises(ray.exceptions.TaskCancelledError):
         ray.get(call)
     eventually(lambda: not running(marker))
     assert ray.get(first.call.remote("word_count", {"text": "e"})).value == {"e": 1}
