@@ -11,12 +11,13 @@ import click
 import trio
 
 from ..errors import SandboxError
+from ..linux.processes import fill_closed_streams
 from ..supervisor.requests import Arguments
 from ..supervisor.result import Event, Result
 from ..supervisor.sandbox import open_sandbox
 from .options import call_options, json_option, opening, sandbox_options
 from .signals import run_until_signalled
-from .streams import Streams, fill_closed_streams, write_all
+from .streams import Streams, write_all
 from .terminal import note, note_what_is_missing, print_json, report, result_data
 
 # As timeout(1), env(1) and the shells have them.

@@ -63,13 +63,6 @@ def _copy_masked(source: int, target: int, redactor: Redactor) -> None:
             write_all(target, stream.flush())
 
 
-def fill_closed_streams() -> None:
-    """Otherwise the next descriptor that we open would be copied to or from the command."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
-
-
 def _in_background(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()

@@ -109,6 +109,13 @@ def wait_for_exit(pid: int) -> None:
         exited.poll()
 
 
+def fill_closed_streams() -> None:
+    """Otherwise the next descriptor that we open would be taken for stdin, stdout or stderr."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
 def close_all_but(*kept: int) -> None:
     """Close every descriptor above 2 that is not in `kept`."""
     first = 3

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..errors import IsolationError, SandboxError, WorkerFailed
-from ..linux.processes import Descriptor, kill_by_pidfd, open_pidfd
+from ..linux.processes import Descriptor, fill_closed_streams, kill_by_pidfd, open_pidfd
 from ..policy.blueprints import PACKAGE_PARENT, loader_environment, start_command
 from ..staging import find_interpreter
 from ..wire import bulk, codec, packets
@@ -49,19 +49,12 @@ def _link_pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
-def _fill_standard_descriptors() -> None:
-    """If the host has closed one, a link of ours would take its number, and whatever is written to it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
-
-
 class Keeper:
     _level: Level
 
     def __init__(self) -> None:
         """Starts the process, which makes its namespaces while the plan is compiled."""
-        _fill_standard_descriptors()
+        fill_closed_streams()
         with ExitStack() as on_failure, ExitStack() as always:
             self._lifeline, theirs = _link_pair()
             on_failure.enter_context(self._lifeline)

@@ -107,7 +107,7 @@ class Sockets:
             place[0] == self._address if held.family == socket.AF_INET else place and isinstance(place, str)
         ):
             raise OSError(errno.EINVAL, "not bound to a place of the call's own")
-        held.listen(min(call.arguments[1] & 0xFFFF_FFFF, socket.SOMAXCONN))
+        held.listen(min(call.arguments[1] & 0xFFFF_FFFF, 0x7FFF_FFFF))  # the kernel has its own cap
         self._listening.add(name)
         self._held.pop(name, None)
         call.answer()
