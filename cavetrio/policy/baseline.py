@@ -86,7 +86,7 @@ def environment(search_path: tuple[str, ...]) -> dict[str, str]:
         "PATH": ":".join(search_path),
         "HOME": layout.HOME,
         "TMPDIR": layout.TEMPORARY,
-        "LANG": "C.UTF-8",
+        "LC_CTYPE": "C.UTF-8",  # with LANG, each program would load eleven more files, to no effect
         "USER": USER,
         "LOGNAME": USER,
         "SHELL": "/bin/sh",

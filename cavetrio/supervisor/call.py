@@ -22,35 +22,34 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
     """Run a tool or a command in a fresh worker. However this exits, nothing that it started still runs."""
     # The user's modules may read a variable, or write to the workspace, as they load.
     imports_late = job.kind != "run" and bool(job.request["env"] or job.workspace)
-    with job.stoppable() as waiting:
-        pool, cell = await job.lane.take(job.workspace, imports_late=imports_late, borrow=job.borrow_scratch)
-    if waiting.cancelled_caught:
-        return endings.conclude(job, None, transcript, Usage(), {})
-    if job.kind == "call":
-        pool.likely_tool = job.name
-    began = time.monotonic()
+    exchange = None
     try:
         # The nursery owns all that serves the call: its connections, its stdin, the host's functions.
-        # Its scope joins the caller's cancellation, the timeout and `job.stop`.
+        # Its scope joins the caller's cancellation, `job.stop` and, once there is a worker, the timeout.
         async with trio.open_nursery() as nursery:
-            job.stoppable(nursery.cancel_scope).deadline = trio.current_time() + job.timeout
+            job.stoppable(nursery.cancel_scope)
+            pool, cell = await job.lane.take(
+                job.workspace, imports_late=imports_late, borrow=job.borrow_scratch
+            )
             exchange = Exchange(job, cell, transcript, Gate(job, cell, transcript, nursery))
+            began = time.monotonic()
             try:
+                nursery.cancel_scope.deadline = trio.current_time() + job.timeout
                 await exchange.run(nursery)
             finally:
-                wall_seconds = time.monotonic() - began
-                spent = _stop_at_once(job, cell, exchange, wall_seconds) or await _stop_and_wait(
-                    cell, exchange
-                )
-                job.usage = usage = Usage(wall_seconds, *spent)
+                seconds = time.monotonic() - began
+                spent = _stop_at_once(job, cell, exchange, seconds) or await _stop_and_wait(cell, exchange)
+                job.usage = usage = Usage(seconds, *spent)
                 if nursery.child_tasks:
                     nursery.cancel_scope.cancel()
+        if exchange is None:
+            return endings.conclude(job, None, transcript, Usage(), {})
+        if job.kind == "call":
+            pool.likely_tool = job.name
         made = await collect_files(job, cell, exchange, transcript)
     finally:
-        try:
-            job.lane.set_aside(cell, transcript, has_ended=True)
-        finally:
-            pool.release(cell)
+        if exchange:
+            job.lane.release(pool, cell, transcript)
     await exchange.mask_if_large()
     return endings.conclude(job, exchange, transcript, usage, made)
 

@@ -126,6 +126,13 @@ class Lane:
                 await trio.sleep(pause)
         return await self._take(workspace, imports_late, borrow)
 
+    def release(self, pool: Pool, cell: Cell, transcript: Transcript | None) -> None:
+        """Once nothing runs in the cell."""
+        try:
+            self.set_aside(cell, transcript, has_ended=True)
+        finally:
+            pool.release(cell)
+
     def give_back(self, borrow: Borrow) -> None:
         """Close the cell that was kept for a session's next command."""
         for place in self._places.values():

@@ -68,19 +68,18 @@ class Savepoint:
         """Wait until the state is saved, restoring a worker that has died. False if `job` was stopped."""
         self.check_alive()
         self.confirm(self.unconfirmed)
-        with job.stoppable():
-            exchange = await self._await_save(transcript)
-            if exchange.has_failed:
-                transcript.write("stderr", step_endings.note_of_restoring(exchange.limit))
-                await self.roll_back(exchange)
-                self.check_alive()
-                exchange = await self._await_save(transcript)
-            if exchange.has_failed or not self.is_saved:
-                raise await self.lose("it died or hung before its last step's state was saved")
+        exchange = await self._await_save(transcript, job)
+        if exchange.has_failed:
+            transcript.write("stderr", step_endings.note_of_restoring(exchange.limit))
+            await self.roll_back(exchange)
+            self.check_alive()
+            exchange = await self._await_save(transcript, job)
+        if exchange.has_failed or not (self.is_saved or job.stopped):
+            raise await self.lose("it died or hung before its last step's state was saved")
         self.check_alive()  # it may have been closed meanwhile
         return not job.stopped
 
-    async def _await_save(self, transcript: Transcript) -> Exchange:
+    async def _await_save(self, transcript: Transcript, waiting: Job | None = None) -> Exchange:
         exchange = Exchange(self.job, self._cell, transcript, self._gate)
         if not self.job.request:
             exchange.pump()
@@ -88,6 +87,8 @@ class Savepoint:
             if not (exchange.is_over or self.is_saved):
                 async with trio.open_nursery() as nursery:
                     nursery.cancel_scope.relative_deadline = _SAVE_PATIENCE
+                    if waiting:
+                        waiting.stoppable(nursery.cancel_scope)
                     await exchange.run(nursery)
         finally:
             if exchange.reply:

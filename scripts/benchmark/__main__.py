@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import compileall
+import os
 import shlex
 import sys
 import tempfile
@@ -22,6 +23,9 @@ _PAGE = CHECKOUT / "docs/performance.md"
 def main() -> int:
     options = _read_options()
     compileall.compile_dir(GUEST, quiet=1)  # the peers' interpreters cannot write bytecode
+    for name in [name for name in os.environ if name.startswith(("LANG", "LC_"))]:
+        del os.environ[name]
+    os.environ["LC_CTYPE"] = "C.UTF-8"  # as in the sandbox, so that every program loads the same files
     command = shlex.join(["scripts/bench", *sys.argv[1:]])
     heading = f"From `{command}`, on {machine.hardware()}"
     about = (

@@ -34,6 +34,10 @@ def calls(_: Path) -> Iterator[Work]:
     task = Task("call", "frames", "totals", {"keys": ["a", "b", "a"], "values": [1, 2, 3]})
     targets = [_beats_all(50, *_ON_CPYTHON), faster(25, NONO, BUBBLEWRAP)]
     yield Work("pandas call, one every 20 ms", {"a": 4, "b": 2}, field(task), targets, 1.2, is_charted=True)
+    task, fastest = replace(task, tool="spread"), SANDLOCK_FORK
+    contenders = [cavetrio(task), *peers(task, fastest), floor("bare fork", forking, task)]
+    title = "pandas call with other operations, one every 50 ms"
+    yield Work(title, {"A": 2, "B": 2}, contenders, [_beats_all(50, fastest)], 1.6, period=0.05)
 
 
 def sessions(_: Path) -> Iterator[Work]:

@@ -3,3 +3,4 @@ import frames
 from cavetrio import tool
 
 totals = tool(frames.totals)
+spread = tool(frames.spread)
