@@ -11,10 +11,6 @@ from tests.support import LEVEL, SNIPPET_TOOL, write_files
 LOOPS = ["trio", pytest.param("asyncio", marks=pytest.mark.host_only)]
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "host_only: is the same at both levels, so CI runs it at one")
-
-
 def pytest_collection_modifyitems(config, items):
     """The suite runs once at each isolation level, which CAVETRIO_ISOLATION names."""
     other = [item for item in items if (mark := item.get_closest_marker("level")) and mark.args[0] != LEVEL]
