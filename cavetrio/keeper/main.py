@@ -8,7 +8,6 @@ keeper -> supervisor   ("failed", reason), or ("exited", status) of the template
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` has enums, which are slow to import
-import gc
 import os
 import select
 import sys
@@ -48,7 +47,6 @@ def _start(lifeline: Socket, host: int) -> None:
         from .with_namespaces.level import run
     else:
         from .with_landlock.level import run
-    gc.enable()
     run(blueprint, view, lifeline, control, lambda level: _serve(level, blueprint, lifeline, host, control))
 
 

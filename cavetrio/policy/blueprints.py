@@ -23,12 +23,8 @@ PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath
 
 
 def start_command(executable: str, flags: str, module: str, paths: list[str]) -> list[str]:
-    """The command line that runs one of our modules' `main`, with `paths` after the standard library.
-
-    The collector would find nothing among the imports, so it is off until `main` has done with them.
-    """
-    code = f"import gc, sys; gc.disable(); sys.path += {paths!a}; from {module} import main; main()"
-    return [executable, flags, "-c", code]
+    """The command line that runs one of our modules' `main`, with `paths` after the standard library."""
+    return [executable, flags, "-c", f"import sys; sys.path += {paths!a}; from {module} import main; main()"]
 
 
 def loader_environment() -> dict[str, str]:

@@ -66,7 +66,7 @@ def _find_generators() -> list[Any]:
     legacy = loaded_class("numpy.random", "RandomState")
     reseeded_by_fork = getattr(sys.modules.get("random"), "_inst", None)
     generators = []
-    for each in gc.get_objects():
+    for each in gc.get_objects() if any(kinds) else ():
         if issubclass(type(each), kinds) and each is not reseeded_by_fork:
             generators.append(each)
         elif issubclass(type(each), legacy) and each.get_state(legacy=False)["has_gauss"]:

@@ -40,13 +40,17 @@ def main() -> NoReturn:
     # Until here a failure is ours, and the supervisor reads it from stderr. From here on, noise is dropped.
     serve, load = _role(program)
     os.dup2(1, 2)
-    gc.enable()
     failure = load()
     sys.stdout.flush()
     sys.stderr.flush()
     has_namespaces = program["level"] == "namespaces"
     cocoon = Cocoon(program["worker_filter"], has_namespaces=has_namespaces)
     gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
+    if program["role"] == "tools":
+        from .tools import warm_up
+
+        warm_up()  # only now, as it looks through all that is not frozen
+        gc.freeze()
     packets.send_bytes(control, failure or b"{}")
     _fork_on_request(control, cocoon, serve, has_namespaces=has_namespaces)
 
@@ -60,9 +64,7 @@ def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
 
     libraries = Libraries(program)
     if program["role"] == "tools":
-        from .tools import serve, warm_up
-
-        warm_up()
+        from .tools import serve
     else:
         from .sessions import serve
     return (lambda options: serve(libraries, options)), libraries.load

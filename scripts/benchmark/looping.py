@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -70,6 +71,7 @@ class _Pulse:
     async def start(cls, tasks: TaskGroup, turn: Turn | None) -> _Pulse | None:
         if not (turn and turn.watches_loop):
             return None
+        gc.collect()  # or the one that this process owes for its own imports would fall due
         pulse = cls()
         await tasks.start(pulse._beat)
         return pulse

@@ -8,7 +8,9 @@ const { SandboxManager } = await import(library);
 await SandboxManager.initialize(JSON.parse(settings));
 for await (const line of createInterface({ input: process.stdin })) {
   const began = performance.now();
-  const done = spawnSync(await SandboxManager.wrapWithSandbox(line), { shell: true, encoding: "utf8" });
+  // With a socket for its stdin, as Node gives by default, bash may read the start-up files.
+  const options = { shell: true, encoding: "utf8", stdio: ["ignore", "pipe", "pipe"] };
+  const done = spawnSync(await SandboxManager.wrapWithSandbox(line), options);
   const seconds = (performance.now() - began) / 1000;
   SandboxManager.cleanupAfterCommand();
   console.log(JSON.stringify([seconds, done.status ?? -1, done.stdout, done.stderr]));
