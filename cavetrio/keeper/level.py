@@ -84,3 +84,11 @@ def report_failure(link: Socket, error: Exception) -> None:
 
 def fork(link: Socket, job: Callable[[], object]) -> int:
     return os.fork() or run_and_exit(link, job)
+
+
+def fork_keeper(lifeline: Socket, control: int, job: Callable[[], object]) -> None:
+    """Returns when it has gone."""
+    keeper = fork(lifeline, job)
+    os.close(control)
+    if os.WIFSIGNALED(os.waitpid(keeper, 0)[1]):
+        packets.send(lifeline, ("killed",))

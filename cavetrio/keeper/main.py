@@ -2,7 +2,7 @@
 
 supervisor -> keeper   ("plan", blueprint, view)   once, with the template's control socket and the files
                        ("cell", view)              with the cell's link and gate, and any scratch it borrows
-keeper -> supervisor   ("failed", reason), or ("exited", status) of the template
+keeper -> supervisor   ("failed", reason), ("killed",), or ("exited", status) of the template
 """
 
 from __future__ import annotations

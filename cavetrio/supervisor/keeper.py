@@ -149,20 +149,21 @@ class Keeper:
 
     async def _why_gone(self) -> SandboxError:
         await self.wait()
+        said: dict[str, Any] = {}
         with suppress(EOFError, BlockingIOError):
-            (kind, detail, *_), _ = packets.receive(self._lifeline)
-            if kind == "failed" and detail.startswith(_ABOUT_A_PATH):
-                return FilesChanged(detail)
-            if kind == "failed":
-                return self.shortage_in(detail) or cannot_confine(detail)
-            if not (noise := self._last_words()):
-                message = f"the template {endings.describe_status(detail)} while it imported the libraries"
-                return WorkerFailed(
-                    "cave_sandbox_import_failed", message, "Try those imports in plain Python."
-                )
-            return self.shortage_in(noise) or cannot_confine(noise)
-        if noise := self._last_words():
-            return self.shortage_in(noise) or cannot_confine(noise)
+            while True:
+                (kind, *details), _ = packets.receive(self._lifeline)
+                said.setdefault(kind, details)
+        if "killed" in said:  # the template may then have failed for want of answers to its system calls
+            return endings.Interrupted()
+        if "failed" in said and said["failed"][0].startswith(_ABOUT_A_PATH):
+            return FilesChanged(said["failed"][0])
+        if cause := said["failed"][0] if "failed" in said else self._last_words():
+            return self.shortage_in(cause) or cannot_confine(cause)
+        if "exited" in said:
+            ending = endings.describe_status(said["exited"][0])
+            message = f"the template {ending} while it imported the libraries"
+            return WorkerFailed("cave_sandbox_import_failed", message, "Try those imports in plain Python.")
         return endings.Interrupted()
 
     def shortage_in(self, report: str) -> SandboxError | None:

@@ -155,6 +155,7 @@ class Tripwire(trio.abc.Instrument):
 
     def __init__(self):
         self._action = None
+        self._acting = threading.RLock()
         self._steps_left = 0
         self.has_fired = False
 
@@ -164,14 +165,16 @@ class Tripwire(trio.abc.Instrument):
         try:
             yield
         finally:
-            self._action = None
+            with self._acting:  # on the supervisor's thread, an action must not outlast this block
+                self._action = None
 
     def before_task_step(self, task):
-        if action := self._action:
-            self._steps_left -= 1
-            if self._steps_left < 0:
-                self._action, self.has_fired = None, True
-                action()
+        with self._acting:
+            if action := self._action:
+                self._steps_left -= 1
+                if self._steps_left < 0:
+                    self._action, self.has_fired = None, True
+                    action()
 
     async def cancel_at(self, step, use, *, repeatedly=False):
         """Whether the use was cancelled."""

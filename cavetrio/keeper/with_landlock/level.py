@@ -14,7 +14,7 @@ from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from .. import arguments
 from ..cell import Cell
-from ..level import fork, report_failure
+from ..level import fork_keeper, report_failure
 from ..skeleton import write_skeleton
 from . import family
 from .scratch import choose_base, make_base, remove_base
@@ -45,9 +45,7 @@ def run(
             serve(_Landlock(blueprint, view, base, warden))
 
     with _Sweeper(base):
-        keeper = fork(lifeline, keep)
-        os.close(control)
-        os.waitpid(keeper, 0)
+        fork_keeper(lifeline, control, keep)
 
 
 class _Sweeper:

@@ -11,7 +11,7 @@ from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from ...wire import layout, packets
 from ..cell import Cell
-from ..level import fork
+from ..level import fork, fork_keeper
 from ..rights import make_ruleset, to_start_the_template
 from . import root
 from .scratch import Scratch
@@ -44,9 +44,7 @@ def run(
     namespaces.unshare(_OWN)
     _socket.sethostname(layout.HOST_NAME)
     # Only a child can be in the new pid namespace. This process stays so that the host can wait for it.
-    keeper = fork(lifeline, lambda: serve(_Namespaces(blueprint, view)))
-    os.close(control)
-    os.waitpid(keeper, 0)
+    fork_keeper(lifeline, control, lambda: serve(_Namespaces(blueprint, view)))
 
 
 class _Namespaces:
