@@ -37,7 +37,11 @@ def become_template(level: Level, blueprint: Blueprint, control: int, keeper: So
     processes.close_all_but(CHANNEL)
     # A new interpreter, not this one: our /proc/self/exe leads to the host's writable mount, and the
     # start-up hooks of installed libraries should run confined.
-    os.execve(blueprint["command"][0], blueprint["command"], blueprint["environment"] | environment)
+    try:
+        os.execve(blueprint["command"][0], blueprint["command"], blueprint["environment"] | environment)
+    except OSError as error:  # the lifeline is closed, but the supervisor reads stderr too
+        os.write(2, os.fsencode(f"the interpreter did not start: {error}"))
+        raise
 
 
 def _lower_limit(kind: int, most: int) -> None:
