@@ -83,9 +83,7 @@ def _connect_now(descriptor: int, address: bytes) -> None:
     try:
         connect(descriptor, address)
     except BlockingIOError:
-        connected = select.poll()
-        connected.register(descriptor, select.POLLOUT)
-        connected.poll(_PATIENCE * 1000)
+        processes.poll_one(descriptor, select.POLLOUT, _PATIENCE * 1000)
         connect(descriptor, address)  # collects the outcome
 
 

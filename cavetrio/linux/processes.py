@@ -95,6 +95,13 @@ def send_signal(pid: int, number: int) -> bool:
     return True
 
 
+def poll_one(descriptor: int, wanted: int, milliseconds: float | None = 0) -> int:
+    """The events that it has, or 0 if none came in time."""
+    watch = select.poll()
+    watch.register(descriptor, wanted)
+    return next((events for _, events in watch.poll(milliseconds)), 0)
+
+
 def wait_for_exit(pid: int) -> None:
     """It need not be our child, and is not reaped."""
     try:
@@ -104,9 +111,7 @@ def wait_for_exit(pid: int) -> None:
             return
         raise
     with Descriptor(process):
-        exited = select.poll()
-        exited.register(process, select.POLLIN)
-        exited.poll()
+        poll_one(process, select.POLLIN, None)
 
 
 def fill_closed_streams() -> None:

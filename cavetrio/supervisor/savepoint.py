@@ -19,6 +19,7 @@ from typing import Any
 import trio
 
 from ..errors import SandboxError
+from ..linux.processes import poll_one
 from ..wire import packets
 from ..wire.frames import frame
 from . import step_endings
@@ -122,7 +123,7 @@ class Savepoint:
             self._cell.worker.kill()  # by taking the copy's name, it may be the one that was spared
             with self._uninterrupted():
                 await self._cell.wait_for_exit_report()
-            if _has_exited(copy[0]):
+            if poll_one(copy[0], select.POLLIN):  # it has exited
                 os.close(copy.pop())
         return said, copy[0] if copy else None
 
@@ -149,9 +150,3 @@ class Savepoint:
             self.ending = self.ending or step_endings.lost("Ctrl-C came while a step was being ended")
             self._cell.tell("roll back")  # which kills whatever the step started
             raise
-
-
-def _has_exited(process: int) -> bool:
-    watch = select.poll()
-    watch.register(process, select.POLLIN)
-    return bool(watch.poll(0))

@@ -11,6 +11,7 @@ import os
 import select
 import socket
 
+from ...linux.processes import poll_one
 from .. import connector
 from ..ward import Refused
 from .socket_files import SocketFiles
@@ -152,11 +153,9 @@ class Sockets:
             try:
                 connector.connect(held.fileno(), address)
             except BlockingIOError:
-                outcome = select.poll()
-                outcome.register(held, select.POLLOUT)
-                if not (events := outcome.poll(_SETTLING_MS)):
+                if not (events := poll_one(held.fileno(), select.POLLOUT, _SETTLING_MS)):
                     self._guards[port] = guard.dup()  # the server's queue is full, and the kernel tries again
-                elif events[0][1] & select.POLLERR:
+                elif events & select.POLLERR:
                     connector.connect(held.fileno(), address)  # raises the failure
                 raise
 

@@ -76,9 +76,7 @@ def _locate(call: Notification, path: str, *, follow: bool) -> Descriptor:
 
 def _has_failed(client: Socket) -> bool:
     """Without taking the error, which is for the worker to read."""
-    outcome = select.poll()
-    outcome.register(client, select.POLLERR)
-    return bool(outcome.poll(0))
+    return bool(processes.poll_one(client.fileno(), select.POLLERR))
 
 
 def _join_network_of(call: Notification) -> None:
