@@ -94,7 +94,14 @@ def conclude(
             transcript.deny(*denial)
     truncated, refused = (*transcript.truncated, *parts.pop("truncated", ())), tuple(transcript.denials)
     result = Result(
-        stdout=stdout, stderr=stderr, files=files, truncated=truncated, usage=usage, denials=refused, **parts
+        stdout=stdout,
+        stderr=stderr,
+        files=files,
+        truncated=truncated,
+        masked=tuple(transcript.masked),
+        usage=usage,
+        denials=refused,
+        **parts,
     )
     if error is None:
         return result

@@ -65,8 +65,7 @@ class Exchange:
 
     def masked_reply(self) -> dict[str, Any]:
         if self._masked is None:
-            redact, reply = self._transcript.redact, self.reply or {}
-            self._masked = {key: each if key == "type" else redact(each) for key, each in reply.items()}
+            self._masked = self._transcript.mask_reply(self.reply or {})
         return self._masked
 
     async def mask_if_large(self) -> None:

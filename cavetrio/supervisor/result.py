@@ -49,6 +49,7 @@ class Result:
     denials: tuple[Denial, ...] = ()
     text: str | None = None  # of a step: the repr of its last expression
     displays: tuple[dict[str, Any], ...] = ()  # of a step: MIME bundles
+    masked: tuple[str, ...] = ()  # the parts in which an exposed secret was masked
 
     @property
     def signal(self) -> int | None:

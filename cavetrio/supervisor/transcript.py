@@ -31,6 +31,7 @@ class Transcript:
         self._chunks: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
         self._is_streamed = job.listener is not None
         self.truncated: list[str] = []
+        self.masked: list[str] = []
         self.denials: list[Denial] = []
         self.undelivered: list[Event] = []
         self._redactor = redactor_for(job)
@@ -66,6 +67,10 @@ class Transcript:
     def announce(self, event: Event) -> None:
         if self._is_streamed:
             self.undelivered.append(event)
+
+    def mask_reply(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """A worker's last frame, without the exposed secrets."""
+        return {key: each if key == "type" else self.redact(each) for key, each in reply.items()}
 
     def redact(self, value: Any) -> Any:
         """Mask the exposed secrets in text, bytes, or lists and dicts of them."""
