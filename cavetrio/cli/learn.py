@@ -114,6 +114,11 @@ def _notes(lesson: learning.Lesson) -> Iterator[str]:
         yield "verified: it ran again under this policy, and passed"
         if (first.value, first.stdout) != (second.value, second.stdout):
             yield "its output was different that time. If that is not expected, it is missing something"
+    for path in lesson.host_code:
+        yield (
+            f"it wrote in {path!r}, from which the host runs code. Have it write in a folder that "
+            "holds only output, and learn again"
+        )
     if lesson.unmeasured:
         yield f"one run does not show the need for these limits: {', '.join(lesson.unmeasured)}"
 

@@ -17,12 +17,13 @@ from ..errors import SandboxError
 from ..policy import load_policy
 from ..policy.access import Verdict, explain_connect, explain_exec, explain_path
 from ..policy.ceiling import widenings
+from ..policy.hints import syscall_hint
 from ..policy.hosts import parse_authority
 from ..policy.model import Origin
 from ..policy.plan import Plan, compile_plan
 from ..policy.problems import visible
 from ..policy.schema import json_schema
-from ..policy.syscalls import explain_syscall, syscall_hint
+from ..policy.syscalls import explain_syscall
 from ..staging import find_interpreter, stage
 from ..wire.blueprint import Role
 from .options import json_option, root_option
@@ -188,21 +189,22 @@ def explain(
     plan = compile_plan(
         rules, interpreter=find_interpreter(), role=role, staged=staged, policy_files=loaded.files
     )
-    verdict = _judge(plan, kind, target, args)
+    plan = attrs.evolve(plan, policy=loaded)
+    verdict = _judge(plan if tool is None else plan.for_tool(tool), kind, target, args)
     if as_json:
         print_json(attrs.asdict(verdict))
     else:
         _say(f"{'allowed' if verdict.allowed else 'refused'}: {verdict.reason}")
         for label, detail in (("rule", verdict.origin), ("hint", verdict.hint)):
-            if detail:
-                _say(f"{label}: {' '.join(str(detail).splitlines())}")
+            for line in str(detail or "").splitlines():
+                _say(f"{label}: {line}")
     sys.exit(0 if verdict.allowed else 1)
 
 
 def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict:
     if kind == "syscall":
         allowed, reason, origin = explain_syscall(plan.rules, target, args or None)
-        return Verdict(allowed, reason, origin, "" if allowed else syscall_hint(target))
+        return Verdict(allowed, reason, origin, "" if allowed else syscall_hint(plan, target))
     if kind == "exec":
         return explain_exec(plan, os.path.expanduser(target))
     if kind == "connect":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Literal
@@ -11,6 +10,8 @@ import attrs
 
 from ..linux.pathnames import is_beneath, nearest, trace
 from ..wire import layout
+from . import hints
+from .host_code import host_code_at
 from .hosts import allow_hint, canonical_host, find_destinations, format_authority
 from .model import Origin, Rule
 from .plan import Grant, Plan
@@ -61,14 +62,16 @@ def explain_path(
             return Verdict(False, f"{guard} matches it, by {rule.value!r}", rule.origin, hint)
     if access == "read" or grant.mode == "device":
         return Verdict(True, f"{holder!r} is granted", grant.origin)
-    hint = _grant_hint(plan, access, real, by_name)
-    if grant.mode == "write":
-        if by_name and holder == real:
-            return Verdict(False, "it is granted, but its folder is not", grant.origin, hint)
+    if grant.mode == "write" and not (by_name and holder == real):
         return Verdict(True, f"{holder!r} is granted", grant.origin)
+    hint = _new_grant_hint(plan, access, real, by_name)
+    if grant.mode == "write":
+        return Verdict(False, "it is granted, but its folder is not", grant.origin, hint)
     if not plan.rules.side_effects:
-        is_meant = holder == workspace or nearest(real, {os.path.realpath(w.value) for w in plan.rules.write})
-        hint = _in_section(plan, "side_effects: true") if is_meant else hint
+        meant = {*(os.path.realpath(rule.value) for rule in plan.rules.write), *filter(None, [workspace])}
+        is_meant = nearest(os.path.dirname(real) if by_name else real, meant)
+        if is_meant and not plan.guards.verdict(real) and not host_code_at(plan, real):
+            hint = hints.propose(plan, {"side_effects": True})
         origin = plan.rules.origins.get("side_effects")
         return Verdict(False, "side_effects is false, so every grant is read-only", origin, hint)
     return Verdict(False, f"{holder!r} is granted for reading alone", grant.origin, hint)
@@ -77,7 +80,9 @@ def explain_path(
 def explain_unseen(plan: Plan, access: Literal["read", "write"], path: str) -> Verdict:
     """The refusal of a path that a worker cannot look up. It tells nothing of what the host has there."""
     verdict = plan.guards.scope_at(path, False).verdict
-    return _by_written_rule(plan, access, verdict) or _explain_ungranted(plan, access, path, by_name=True)
+    return _by_written_rule(plan, access, verdict) or _explain_ungranted(
+        plan, access, path, True, by_spelling=True
+    )
 
 
 def first_unseen(plan: Plan, path: str, workspace: str | None) -> str | None:
@@ -141,8 +146,10 @@ def _by_written_rule(plan: Plan, access: str, verdict: tuple[str, Rule] | None) 
     return None
 
 
-def _explain_ungranted(plan: Plan, access: str, path: str, by_name: bool) -> Verdict:
-    hint = _grant_hint(plan, access, path, by_name)
+def _explain_ungranted(
+    plan: Plan, access: str, path: str, by_name: bool, by_spelling: bool = False
+) -> Verdict:
+    hint = _new_grant_hint(plan, access, path, by_name, by_spelling)
     if plan.staged and path in plan.staged.files:
         if access == "read":
             return Verdict(True, "a copy of it is staged", Origin("sources"))
@@ -163,18 +170,19 @@ def _lifting_hint(plan: Plan, access: str, path: str) -> str:
     return _grant_hint(plan, access, path)
 
 
-def _grant_hint(plan: Plan, access: str, path: str, by_name: bool = False) -> str:
-    folder = os.path.dirname(path)
-    if access == "write" and (by_name or not os.path.exists(path)) and folder != "/":
-        path = folder  # a grant of a missing file would make a folder of that name
-    hint = f"filesystem: {{{access}: [{json.dumps(path, ensure_ascii=not path.isprintable())}]}}"
-    if access == "write" and not plan.rules.side_effects:
-        hint += "\n" + _in_section(plan, "side_effects: true")
+def _new_grant_hint(plan: Plan, access: str, path: str, by_name: bool, by_spelling: bool = False) -> str:
+    """For a path that lacks a grant. One that lifts a default protection on the way is not proposed."""
+    hint = _grant_hint(plan, access, path, by_name, by_spelling)
+    if access == "write" and hints.is_rule(hint) and plan.guards.scope_at(path, False).verdict:
+        return hints.GUARDED_NAME
     return hint
 
 
-def _in_section(plan: Plan, rule: str) -> str:
-    return rule if plan.role == "tools" else f"{plan.role}: {{{rule}}}"
+def _grant_hint(plan: Plan, access: str, path: str, by_name: bool = False, by_spelling: bool = False) -> str:
+    # A grant of a missing file would make a folder of that name.
+    needs_folder = access == "write" and (by_name or not os.path.exists(path))
+    grant = os.path.dirname(path) if needs_folder else path
+    return hints.path_hint(plan, access, path, grant, by_spelling=by_spelling)
 
 
 def explain_exec(plan: Plan, program: str) -> Verdict:
@@ -188,7 +196,8 @@ def explain_exec(plan: Plan, program: str) -> Verdict:
         reason = (
             "subprocesses is false" if plan.rules.subprocesses is False else "subprocesses does not list it"
         )
-        return Verdict(False, reason, origin, exec_hint(plan, found[0]))
+        denied = _written_refusal(plan, "read", real, plan.grants)  # listing it would not lift that
+        return Verdict(False, reason, origin, denied.hint if denied else hints.exec_hint(plan, found[0]))
     if not (readable := explain_path(plan, "read", found[0])).allowed:
         return readable
     if real in plan.programs:
@@ -196,21 +205,11 @@ def explain_exec(plan: Plan, program: str) -> Verdict:
     return Verdict(True, "subprocesses is true", origin)
 
 
-def exec_hint(plan: Plan, program: str | None) -> str:
-    if program is None:
-        rule = "subprocesses: true"
-    else:
-        name = os.path.basename(program)
-        is_on_path = os.path.realpath(program) in map(os.path.realpath, find_program(name, plan.search_path))
-        rule = f"subprocesses: [{json.dumps(name if is_on_path else program)}]"
-    return _in_section(plan, rule)
-
-
 def explain_connect(plan: Plan, host: str, port: int) -> Verdict:
     host = canonical_host(host)
     if not (entries := find_destinations(plan.rules.network, host, port)):
         reason = f"network.allow does not list {format_authority(host, port)}"
-        return Verdict(False, reason, None, allow_hint(host, port))
+        return Verdict(False, reason, None, hints.network_hint(plan, allow_hint(host, port)))
     entry = entries[0]
     is_limited = all(each.methods is not None or each.paths is not None for each in entries)
     limit = ", for some methods or paths" if is_limited else ""
@@ -219,10 +218,10 @@ def explain_connect(plan: Plan, host: str, port: int) -> Verdict:
 
 def explain_workspace(plan: Plan, real: str) -> Verdict:
     folder = nearest(real, plan.workspaces)
-    if folder is None:
-        hint = f"filesystem: {{workspaces: [{json.dumps(real)}]}}"
-        return Verdict(False, "it is not beneath any of filesystem.workspaces", None, hint)
     guard, rule = plan.guards.verdict(real) or (None, None)
+    if folder is None:
+        hint = "use another folder" if guard == "deny" else hints.workspace_hint(plan, real)
+        return Verdict(False, "it is not beneath any of filesystem.workspaces", None, hint)
     holder = nearest(real, plan.grants)
     if holder and not plan.grants[holder].is_from_policy and is_beneath(holder, folder):
         return Verdict(

@@ -13,6 +13,7 @@ import attrs
 from ..linux.pathnames import is_beneath, lineage, nearest, read_link, resolve
 from ..wire import layout
 from .access import explain_path, is_shown
+from .host_code import host_code_at
 from .model import Rule, Rules
 from .plan import Plan, compile_plan
 
@@ -63,8 +64,11 @@ def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace:
     def may_grant(access: Literal["read", "write"]) -> Callable[[str], bool]:
         return lambda folder: explain_path(ceiling, access, folder).allowed
 
+    def may_widen_to(folder: str) -> bool:
+        return may_grant("write")(folder) and not host_code_at(ceiling, folder)
+
     wanted = [need for need in unmet(needs, (), ()) if may_grant(need.access)(need.path)]
-    write = _fold(real("write", "from", "to"), may_grant("write"))
+    write = _fold(real("write", "from", "to"), may_widen_to)
     write = _join_moves(write, real("from"), real("to"), ceiling)
     read = {path for path in real("read") if not nearest(path, write)}
     # A folder that was only looked at is there anyway, if a grant lies beneath it.

@@ -198,5 +198,7 @@ def covers(ceiling: Destination, destination: Destination) -> bool:
 
 
 def allow_hint(host: str, port: int) -> str:
-    """The YAML that would allow a canonical host and port."""
+    """The YAML that would allow a canonical host and port, or why none can."""
+    if host in ("0.0.0.0", "::") or not port:
+        return "no rule can list that. Connect to one address, such as 127.0.0.1, and a port from 1 to 65535."
     return f'network: {{allow: ["{format_authority(host, port).removesuffix(":443")}"]}}'

@@ -15,6 +15,10 @@ class Key:
     def is_list(self) -> bool:
         return self.kind in ("path", "glob", "guard", "module", "destination", "syscall")
 
+    @property
+    def is_collection(self) -> bool:
+        return self.is_list or self.kind in ("program", "credentials", "variables")
+
 
 KEYS = {
     "sources.include": Key("include", "glob", "Files staged besides the import graph."),
@@ -42,6 +46,7 @@ KEYS = {
     "limits.message": Key("limits", "size", "Size of a request or a result."),
     "isolation": Key("isolation", "isolation", "The isolation level; auto takes the first that works."),
 }
+RESTRICTIONS = ("filesystem.read_only", "filesystem.deny", "syscalls.deny")
 TOP_LEVEL_ONLY = ("sources.include", "sources.roots", "isolation")
 SECTION_KEYS = tuple(dict.fromkeys(key.partition(".")[0] for key in KEYS))
 DOCUMENT_KEYS = ("extends", *SECTION_KEYS, "tools", "commands", "sessions")

@@ -36,6 +36,7 @@ class Policy:
     tools: Mapping[str, Rules] = attrs.field(hash=False)
     tool_origins: Mapping[str, Origin] = attrs.field(eq=False)
     files: tuple[str, ...] = attrs.field(eq=False)  # presets too; for a symlink, both its ends
+    layers: tuple[Layer, ...] = attrs.field(default=(), eq=False, repr=False)  # what it was merged from
 
     @staticmethod
     def load(source: PolicySource = None, *, root: Folder = None) -> Policy:
@@ -49,6 +50,24 @@ class Policy:
         """Each set of rules by its key. The top level's is empty."""
         named = {f"tools.{name}": rules for name, rules in self.tools.items()}
         return {"": self.base, "commands": self.commands, "sessions": self.sessions, **named}
+
+    def ignoring_empty_lists(self) -> Policy:
+        """The policy as if each `[]` and `{}` kept what it inherits. It is never narrower, nor enforced."""
+
+        def kept(section: Section) -> Section:
+            return attrs.evolve(section, emptied=set())
+
+        layers = [
+            Layer(
+                layer.extends,
+                kept(layer.base),
+                kept(layer.commands),
+                kept(layer.sessions),
+                {name: kept(section) for name, section in layer.tools.items()},
+            )
+            for layer in self.layers
+        ]
+        return _merge(layers, self.files) if layers else self
 
     def to_mapping(self, annotate: Annotate = lambda value, origin: value) -> dict[str, Any]:
         """Plain data that loads to an equal policy. `annotate` can pair each value with its origin."""
@@ -101,7 +120,8 @@ def _merge(layers: list[Layer], files: tuple[str, ...]) -> Policy:
     top_levels = [layer.base for layer in layers]
     base = applied(top_levels, Rules())
     # A section outranks the top level, but strict's is only a default: it must not undo a list of programs.
-    commands = applied([strict.commands, *top_levels, *(layer.commands for layer in written)], Rules())
+    default = attrs.evolve(strict.commands, replacing=set())
+    commands = applied([default, *top_levels, *(layer.commands for layer in written)], Rules())
     sessions = applied((layer.sessions for layer in layers), base)
     tools: dict[str, Rules] = {}
     origins = {}
@@ -109,7 +129,8 @@ def _merge(layers: list[Layer], files: tuple[str, ...]) -> Policy:
         for name, section in layer.tools.items():
             tools[name] = section.apply(tools.get(name, base))
             origins[name] = section.origin
-    return Policy(base, commands, sessions, MappingProxyType(dict(sorted(tools.items()))), origins, files)
+    by_name = MappingProxyType(dict(sorted(tools.items())))
+    return Policy(base, commands, sessions, by_name, origins, files, tuple(layers))
 
 
 _preset_documents: dict[str, tuple[str, Node]] = {}

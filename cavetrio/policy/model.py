@@ -114,3 +114,7 @@ class Rules:
     isolation: Literal["auto", "namespaces", "landlock"] = "auto"
     # Of the scalars, by dotted key: "subprocesses", "limits.timeout", "env.LOG_LEVEL".
     origins: Mapping[str, Origin] = attrs.field(factory=dict, eq=False)
+    # By dotted key: the lists that dropped what they inherited, and the keys where a section shuts out the
+    # top level. They tell how and where a further rule must be written.
+    replaced: frozenset[str] = attrs.field(default=frozenset(), eq=False)
+    overridden: frozenset[str] = attrs.field(default=frozenset(), eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -20,6 +20,7 @@ from .programs import find_program, helpers_of, interpreters_of
 if TYPE_CHECKING:
     from ..staging import Interpreter, Staged
     from ..wire.blueprint import BindMode, Role
+    from .loader import Policy
 
 _SYSTEM = Origin("the system baseline")
 _INTERPRETER = Origin("the interpreter")
@@ -51,6 +52,20 @@ class Plan:
     guards: Guards
     search_path: tuple[str, ...]
     programs: Mapping[str, Origin]  # those that `subprocesses` lists
+    protected: tuple[str, ...] = ()  # the policy's files, the sources and the virtual environment
+    # For hints, which must fit the whole policy and its ceiling. `section` is a key of `Policy.sections`.
+    section: str = ""
+    policy: Policy | None = None
+    ceiling: Policy | None = None
+    memo: dict[str, Any] = attrs.field(factory=dict, repr=False)  # what hints work out once, if ever
+
+    def for_tool(self, name: str) -> Plan:
+        """The same plan, with hints for this tool. Tools with equal rules share a plan."""
+        if self.role != "tools" or self.policy is None:
+            return self
+        own = self.policy.for_tool(name)
+        rules = attrs.evolve(self.rules, replaced=own.replaced, overridden=own.overridden)
+        return attrs.evolve(self, rules=rules, section=f"tools.{name}")
 
     @property
     def trees(self) -> list[tuple[str, bool]]:
@@ -100,7 +115,24 @@ def compile_plan(
         guards=guards,
         search_path=search_path,
         programs=programs,
+        protected=tuple(later_run),
+        section="" if role == "tools" else role,
     )
+
+
+def is_never_granted(path: str, key: str) -> bool:
+    """Whether a rule under this key of `filesystem` would open the host's processes or kernel."""
+    is_kernels = any(is_beneath(path, own) for own in _KERNELS_OWN)
+    return path in _NEVER_WHOLE or is_kernels or (key != "read" and is_beneath(path, "/sys"))
+
+
+def can_be_granted(rules: Rules, key: str, path: str) -> bool:
+    """Whether the rules would still compile with `path` added under this key."""
+    try:
+        _Paths(rules).checked(Rule(path), key)
+    except PolicyError:
+        return False
+    return True
 
 
 def _invalid(rule: Rule, message: str, hint: str) -> PolicyError:
@@ -167,8 +199,7 @@ class _Paths:
     def checked(self, rule: Rule, key: str) -> Rule:
         real, links = self.resolve(rule.value)
         named = f"{key} names {rule.value!r}"
-        is_kernels = any(is_beneath(path, own) for own in _KERNELS_OWN for path in (real, rule.value))
-        if real in _NEVER_WHOLE or is_kernels or (key != "read" and is_beneath(real, "/sys")):
+        if is_never_granted(real, key) or any(is_beneath(rule.value, own) for own in _KERNELS_OWN):
             hint = "Name the folders or devices that the tool needs, one by one."
             raise _invalid(rule, f"{named}, which would open the host's processes or kernel", hint)
         if key != "write" and not os.path.exists(real):

@@ -11,7 +11,7 @@ import attrs
 
 from . import entries, values
 from .document import Items, Node, Scalar, Table, is_blank
-from .keys import DOCUMENT_KEYS, KEYS, SECTION_KEYS, TOP_LEVEL_ONLY
+from .keys import DOCUMENT_KEYS, KEYS, RESTRICTIONS, SECTION_KEYS, TOP_LEVEL_ONLY
 from .model import Credential, Origin, Rule, Rules
 from .problems import Mistake, Problems, closest
 
@@ -23,13 +23,23 @@ class Section:
     """For each field of `Rules` that was written, how its new value follows from the inherited one."""
 
     origin: Origin
+    is_top_level: bool = False
     changes: list[tuple[str, Callable[[Any], Any]]] = attrs.Factory(list)
     origins: dict[str, Origin] = attrs.Factory(dict)
+    # By dotted key:
+    written: dict[str, Node] = attrs.Factory(dict)
+    emptied: set[str] = attrs.Factory(set)  # written as `[]` or `{}`, which allows nothing
+    replacing: set[str] = attrs.Factory(set)  # written as `only`, true or false
 
     def apply(self, rules: Rules) -> Rules:
         changed: dict[str, Any] = {"origins": {**rules.origins, **self.origins}}
+        changed |= {KEYS[key].field: () for key in self.emptied}
         for field, change in self.changes:
             changed[field] = change(changed.get(field, getattr(rules, field)))
+        if cut_off := self.emptied | self.replacing:
+            changed["replaced"] = rules.replaced | {key for key in cut_off if getattr(rules, KEYS[key].field)}
+            if not self.is_top_level:
+                changed["overridden"] = rules.overridden | cut_off
         return attrs.evolve(rules, **changed)
 
 
@@ -105,23 +115,36 @@ class Reader:
         return tuple(dict.fromkeys(found))
 
     def _section(self, table: dict[str, Node], origin: Origin, top_level: bool = False) -> Section:
-        section = Section(origin)
+        section = Section(origin, top_level)
         for name, node in table.items():
             with self.problems.noting():
                 settings = {name: node}
                 if name == "network" and not entries.has_destinations(node):
                     section.changes.append(("network", lambda _: ()))
                     section.origins["network"] = node.origin
+                    section.replacing.add("network.allow")
                     continue
                 if name not in KEYS:
                     known = [key.partition(".")[2] for key in KEYS if key.startswith(f"{name}.")]
                     settings = {f"{name}.{key}": value for key, value in self.table(node, known).items()}
+                if _is_empty(node):
+                    within = (key for key in KEYS if key.startswith(f"{name}."))
+                    section.emptied.update(
+                        key for key in within if _grants(key) and (top_level or key not in TOP_LEVEL_ONLY)
+                    )
                 for key, value in settings.items():
                     with self.problems.noting():
                         if key in TOP_LEVEL_ONLY and not top_level:
                             message = f"`{key}` holds for the whole sandbox"
                             raise Mistake(value.origin, message, "move it to the top level")
                         section.changes.append((KEYS[key].field, self._change(key, value, section)))
+                        section.written[key] = value
+                        if _is_empty(value) and _grants(key):
+                            section.emptied.add(key)
+                        elif _only(value) or (
+                            key in ("subprocesses", "side_effects") and isinstance(value, Scalar)
+                        ):
+                            section.replacing.add(key)
         return section
 
     def _change(self, key: str, node: Node, section: Section) -> Callable[[Any], Any]:
@@ -147,12 +170,12 @@ class Reader:
         read = partial(self._entry, KEYS[key].kind)
         if key == "network.allow":
             entries.refuse_everything(node)
-        if not (isinstance(node, Table) and [name.text for name, _ in node.entries] == ["only"]):
+        if (kept := _only(node)) is None:
             added = self.items(node, read)
             return lambda old: tuple(dict.fromkeys(old + added)) if old else added
         if key.endswith(".deny"):
             raise Mistake(node.origin, "a deny is never taken back", "write a plain list, which adds to it")
-        only = self.items(node.entries[0][1], read)
+        only = self.items(kept, read)
         return lambda _: only
 
     def _entry(self, kind: str, node: Node) -> object:
@@ -179,12 +202,14 @@ class Reader:
 
     def _variables(self, node: Node, section: Section) -> Callable[[Any], Any]:
         written = {}
-        for key, value in self.pairs(node, "write NAME: value under it"):
+        # With text after it, `only` is a variable like any other.
+        kept = inner if isinstance(inner := _only(node), Table) else None
+        for key, value in self.pairs(kept or node, "write NAME: value under it"):
             with self.problems.noting():
                 name = values.variable_name(key)
                 written[name] = values.variable_value(value)
                 section.origins[f"env.{name}"] = key.origin
-        return lambda old: tuple(sorted((dict(old) | written).items()))
+        return lambda old: tuple(sorted((dict(() if kept else old) | written).items()))
 
     def _credentials(self, node: Node) -> Callable[[Any], Any]:
         written = {}
@@ -204,6 +229,21 @@ class Reader:
             return tuple(merged[name] for name in sorted(merged))
 
         return change
+
+
+def _grants(key: str) -> bool:
+    return KEYS[key].is_collection and key not in RESTRICTIONS
+
+
+def _is_empty(node: Node) -> bool:
+    """Whether it is a written `[]` or `{}`, unlike a key with nothing under it."""
+    return not isinstance(node, Scalar) and not (node.items if isinstance(node, Items) else node.entries)
+
+
+def _only(node: Node) -> Node | None:
+    """The value in `{only: ...}`."""
+    is_only = isinstance(node, Table) and [name.text for name, _ in node.entries] == ["only"]
+    return node.entries[0][1] if is_only and isinstance(node, Table) else None
 
 
 _SCALARS: dict[str, Callable[[Node], object]] = {

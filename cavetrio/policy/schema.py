@@ -58,11 +58,12 @@ _CREDENTIAL = _any(
     _table({"expose": {"const": True}}, "expose"),
     {"const": False},
 )
+_VARIABLES = _named({"type": ["string", "number", "boolean"]}) | {"propertyNames": _NAMES}
 _KINDS: dict[str, Schema] = {
     "destination": _any(_TEXT, _table(_DESTINATION, "host")),
     "syscall": _any(_TEXT, _table({"name": _TEXT, "args": _ARGUMENTS}, "name")),
     "credentials": _named(_CREDENTIAL) | {"propertyNames": _NAMES},
-    "variables": _named({"type": ["string", "number", "boolean"]}) | {"propertyNames": _NAMES},
+    "variables": _any(_VARIABLES, _table({"only": _VARIABLES}, "only")),
     "program": _any(_BOOLEAN, {"type": "array", "items": _TEXT}, _table({"only": _list(_TEXT)}, "only")),
     "boolean": _BOOLEAN,
     "duration": _any(_quantity(list(SECONDS), "30s"), {"type": "number", "exclusiveMinimum": 0}),

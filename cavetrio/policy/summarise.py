@@ -56,7 +56,8 @@ def summarise(record: Record, plan: Plan, ceiling: Policy, section: str) -> dict
         policy = load_policy(data)
         if name and (name in wanted or any(each.section == name for each in widenings(policy, ceiling))):
             inherited = policy.sections().get(name, policy.base)
-            differences = _differences(wanted.get(name) or _least(limit), inherited)
+            least = attrs.evolve(_least(limit), env=inherited.env)
+            differences = _differences(wanted.get(name) or least, inherited)
             differences.pop("sources", None)  # for the top level alone
             group, _, tool = name.partition(".")
             if differences:

@@ -53,8 +53,10 @@ def section_data(rules: Rules, inherited: Rules | None, annotate: Annotate) -> d
         if new == old and (inherited or new == ()):
             continue
         if key == "env":
-            changed = sorted(set(new) - set(old))
+            adds = dict(old).keys() <= dict(new).keys()
+            changed = sorted(set(new) - set(old if adds else ()))
             value: Any = {n: annotate(text, rules.origins.get(f"env.{n}", Origin())) for n, text in changed}
+            value = value if adds else {"only": value}
         elif key == "credentials":
             same = set(old) & set(new)
             value = {gone.name: False for gone in old if gone not in same}

@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..errors import CallRefused, SandboxError, ToolFailed
 from ..linux.pathnames import is_beneath
-from ..policy.access import exec_hint, explain_path, explain_unseen, first_unseen, is_scratch
+from ..policy import hints
+from ..policy.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
 from ..policy.plan import Plan
-from ..policy.syscalls import syscall_hint
 from ..wire import layout
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ _PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
     "no such file": errno.ENOENT,
     ": not found": errno.ENOENT,
 }
+_DEEPER = (
+    "make the folder in the workspace or, if it holds only output, list its whole path in filesystem.write"
+)
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019]+)['"\u2019]""")
@@ -59,15 +62,20 @@ class _Complaint(NamedTuple):
     deed: Deed
 
 
+def plan_of(job: Job) -> Plan:
+    """The job's plan, with hints for its own section of the policy."""
+    return job.lane.plan.for_tool(job.name)
+
+
 def from_keeper(plan: Plan, kind: str, target: str) -> Denied:
     if kind == "exec":
-        return kind, target, exec_hint(plan, target)
+        return kind, target, hints.exec_hint(plan, None if is_scratch(target) else target)
     if kind == "fork":
-        return "exec", "a child process", exec_hint(plan, None)
+        return "exec", "a child process", hints.exec_hint(plan, None)
     if kind == "connect":
         hint = "no rule can allow a host's socket file; serve it on a port, and list that in network.allow"
         return "network", target, hint
-    return kind, target, syscall_hint(target).removeprefix("To allow it, add to the policy: ")
+    return kind, target, hints.syscall_hint(plan, target)
 
 
 def from_failure(
@@ -143,7 +151,7 @@ def _judge(job: Job, complaint: _Complaint, command: str) -> Denied | None:
         deed = "remove"
     elif number == errno.EROFS and deed in (None, "read"):
         deed = "write"
-    plan, complaint = job.lane.plan, _Complaint(number, path, deed)
+    plan, complaint = plan_of(job), _Complaint(number, path, deed)
     # At the landlock level, a tool can `stat` any path for itself.
     if job.lane.level.name == "namespaces" and (unseen := first_unseen(plan, path, job.workspace)):
         return _judge_unseen(plan, complaint, unseen, command)
@@ -155,19 +163,25 @@ def _judge_unseen(plan: Plan, complaint: _Complaint, unseen: str, command: str) 
     if is_scratch(unseen) or is_beneath(unseen, "/proc"):
         return None
     if deed in (None, "read"):
-        return "read", path, explain_unseen(plan, "read", unseen).hint
+        hint = explain_unseen(plan, "read", unseen).hint
+        return "read", path, hint + "  # if the host has it" * hints.is_rule(hint)
     if deed == "make folder" and number == errno.EROFS:
         # `mkdir -p` stops at the first folder that the sandbox lacks, which may be as wide as /home.
         if not (wanted := re.search(rf"""{re.escape(path)}(/[^\s'";&|]+|(?=[\s'";&|]|$))""", command)):
-            return (
-                "write",
-                path,
-                "list the folder that it is making, which may lie deeper, in filesystem.write",
-            )
+            return "write", path, _DEEPER
         path = unseen = os.path.normpath(wanted[0])
     verdict = explain_unseen(plan, "write", unseen)
-    names_a_folder = deed == "write" and verdict.hint.endswith("]}")
+    if deed == "make folder":
+        return "write", path, _folder_hint(plan, unseen, verdict, by_spelling=True)
+    names_a_folder = deed == "write" and hints.is_rule(verdict.hint)
     return "write", path, verdict.hint + "  # or the file alone, if the host has it" * names_a_folder
+
+
+def _folder_hint(plan: Plan, folder: str, verdict: Verdict, *, by_spelling: bool) -> str:
+    """Where the folder above cannot be granted, the new one may be: the sandbox makes it as it opens."""
+    if hints.is_rule(verdict.hint) or plan.guards.scope_at(folder, True).verdict:
+        return verdict.hint
+    return hints.path_hint(plan, "write", folder, folder, by_spelling=by_spelling)
 
 
 def _judge_seen(plan: Plan, workspace: str | None, complaint: _Complaint) -> Denied | None:
@@ -180,7 +194,14 @@ def _judge_seen(plan: Plan, workspace: str | None, complaint: _Complaint) -> Den
     if deed in (None, "read"):
         return ("read", path, reading.hint) if exists and not reading.allowed else None
     writing = explain_path(plan, "write", path, workspace, by_name=deed == "remove")
-    return None if writing.allowed else ("write", path, writing.hint)
+    if writing.allowed:
+        return None
+    is_new_folder = deed == "make folder" and not exists
+    return (
+        "write",
+        path,
+        _folder_hint(plan, path, writing, by_spelling=False) if is_new_folder else writing.hint,
+    )
 
 
 def _is_closed_by_its_mode(path: str) -> bool:

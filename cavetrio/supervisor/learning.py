@@ -14,6 +14,7 @@ from ..linux.pathnames import is_beneath
 from ..policy import Policy, load_policy
 from ..policy.access import explain_path, is_scratch
 from ..policy.folding import Need, is_broad, is_spellable
+from ..policy.host_code import host_code_at
 from ..policy.model import Rules
 from ..policy.plan import Plan
 from ..policy.summarise import Record, summarise
@@ -40,6 +41,7 @@ class Lesson:
     second: Result | None  # of the run under `policy`, if there was one
     effects: tuple[str, ...]  # why running it again may do harm
     unmeasured: tuple[str, ...]  # limits that the ceiling raises, left at their defaults untried
+    host_code: tuple[str, ...]  # write grants that the run needed, and that cover what the host runs
 
 
 class NotLearned(SandboxError):
@@ -53,17 +55,23 @@ async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify:
     extra = {call.name for rule in granted for call in calls_named(rule.name) if call.standing == "off"}
     observer = Observer(frozenset({*WATCHED, *FORKS, *extra}))
     began = time.time_ns()  # files' times lag by a tick, which is less than the sandbox takes to open
-    observed = attrs.evolve(options, policy=_runnable(ceiling, options.secrets), observer=observer)
+    # The ceiling is this run's policy, so the hints say how to widen it.
+    observed = attrs.evolve(
+        options, policy=_runnable(ceiling, options.secrets), ceiling=None, observer=observer
+    )
     job, result, effect = await _run(observed, make_job)
     plan = job.lane.plan
     record = _record(observer.seen, job, result, began)
     effects = tuple(_effects(record, plan, effect))
     section = "commands" if job.kind == "run" else f"tools.{job.name}"
     policy = summarise(record, plan, ceiling, section)
+    written = load_policy(policy).sections().values()
+    granted_paths = dict.fromkeys(rule.value for rules in written for rule in rules.write)
+    host_code = tuple(path for path in granted_paths if host_code_at(plan, path))
     if not (verify or (verify is None and not effects)):
         unseen = (name for names in _UNMEASURED.values() for name in names)
         raised = (name for name in unseen if getattr(plan.rules.limits, name) > getattr(Rules().limits, name))
-        return Lesson(policy, result, None, effects, tuple(raised))
+        return Lesson(policy, result, None, effects, tuple(raised), host_code)
     while True:
         try:
             _, second, _ = await _run(attrs.evolve(options, policy=policy), make_job)
@@ -77,7 +85,7 @@ async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify:
             record = attrs.evolve(record, used=used)
             policy = summarise(record, plan, ceiling, section)
         else:
-            return Lesson(policy, result, second, effects, ())
+            return Lesson(policy, result, second, effects, (), host_code)
 
 
 def _runnable(ceiling: Policy, secrets: Mapping[str, str]) -> Policy:
@@ -142,6 +150,7 @@ def _need(verb: str, path: str, began: int, plan: Plan) -> Need | None:
     if verb == "create" and os.path.isdir(folder) and not os.path.isdir(path):
         # A file's own grant is of no use once the file is gone, so its folder is better, if that is modest.
         is_modest = not is_broad(folder) and explain_path(plan, "write", folder).allowed
+        is_modest = is_modest and not host_code_at(plan, folder)
         return Need("write", path if exists and not is_renewed and not is_modest else folder)
     if not exists:
         return None

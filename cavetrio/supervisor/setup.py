@@ -72,6 +72,17 @@ def policy_root(options: Options) -> PathLike | None:
     return options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
 
 
+def _check_lock(lock: Lock, policy: Policy, staged: Staged) -> None:
+    try:
+        lock.check_inputs(policy, staged)
+    except PolicyError as mismatch:
+        # A version 1 lock may hold the policy with each `[]` read as "inherit". What is enforced is narrower.
+        try:
+            lock.check_inputs(policy.ignoring_empty_lists(), staged)
+        except PolicyError:
+            raise mismatch from None
+
+
 def prepare(options: Options) -> Setup:
     """It blocks. Plans are all compiled now, while no call has had the chance to rearrange their paths."""
     root = policy_root(options)
@@ -94,7 +105,7 @@ def prepare(options: Options) -> Setup:
         from .lock import Lock
 
         lock = Lock(options.lock)
-        lock.check_inputs(policy, staged)
+        _check_lock(lock, policy, staged)
     narrowed: dict[Rules, Rules] = {}
     if ceiling:
         from ..policy.ceiling import check_ceiling
@@ -104,18 +115,18 @@ def prepare(options: Options) -> Setup:
             policy, ceiling, [*files, *staged.code, *filter(None, [find_interpreter().environment])]
         )
         narrowed = with_linked_guards(policy, ceiling, find_interpreter().read)
-    wanted: list[tuple[Role, Rules]] = [("commands", policy.commands), ("sessions", policy.sessions)]
-    wanted += [("tools", rules) for rules in (policy.base, *policy.tools.values())]
-    plans = {
-        (role, rules): compile_plan(
-            narrowed.get(rules, rules),
-            interpreter=find_interpreter(),
-            role=role,
-            staged=staged,
-            policy_files=files,
-        )
-        for role, rules in dict.fromkeys(wanted)
-    }
+    plans: dict[tuple[Role, Rules], Plan] = {}
+    for section, rules in policy.sections().items():
+        role: Role = "commands" if section == "commands" else "sessions" if section == "sessions" else "tools"
+        if (role, rules) not in plans:
+            plan = compile_plan(
+                narrowed.get(rules, rules),
+                interpreter=find_interpreter(),
+                role=role,
+                staged=staged,
+                policy_files=files,
+            )
+            plans[role, rules] = attrs.evolve(plan, section=section, policy=policy, ceiling=ceiling)
     for rule in (rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)):
         try:
             os.makedirs(os.path.realpath(rule.value), exist_ok=True)
