@@ -1,4 +1,4 @@
-"""SHA-256 digests of a policy, of sources and of tools, that are the same in any folder on any machine."""
+"""SHA-256 digests of a policy and of sources, that are the same in any folder on any machine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -18,17 +17,12 @@ from ..policy.keys import KEYS
 from ..policy.model import Rule, Rules
 from ..policy.writer import section_data
 from ..staging import Staged
-from .result import Tool
 
 Digests = dict[str, str]
 
 
 def digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def of_tools(tools: Mapping[str, Tool]) -> Digests:
-    return {name: digest(attrs.asdict(tool)) for name, tool in tools.items()}
 
 
 def of_settings(policy: Policy, root: str) -> Digests:

@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -18,7 +19,7 @@ from .fingerprints import Digests
 from .requests import PathLike
 from .result import Tool
 
-VERSION = 1
+VERSION = 2
 _LARGEST = 64 << 20
 _MOST_CHANGES = 20
 _REBUILD = "Restore it from version control, or write it again with `cavetrio build`."
@@ -29,12 +30,22 @@ class _Policy(msgspec.Struct, forbid_unknown_fields=True):
     settings: Digests
 
 
-class _Contents(msgspec.Struct, forbid_unknown_fields=True):
+class _Declaration(msgspec.Struct, forbid_unknown_fields=True):
+    """What `@tool` was told. Descriptions and schemas are left out, as they change with cavetrio itself."""
+
+    effect: str
+    timeout: float | None
+
+
+_Pinned = TypeVar("_Pinned", _Declaration, str)
+
+
+class _Contents(msgspec.Struct, Generic[_Pinned], forbid_unknown_fields=True):
     version: int
     entry: str | None
     sources: Digests
     policy: _Policy
-    tools: Digests
+    tools: dict[str, _Pinned]  # in version 1, one digest of each tool, with its description and schemas
 
 
 class Lock:
@@ -53,8 +64,17 @@ class Lock:
         )
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        """With the same sources, a definition can still change with a library or a file that they read."""
-        self._refuse(_changes("the tool", self._contents.tools, fingerprints.of_tools(tools)))
+        """With the same sources, a declaration can still change with a library or a file that they read."""
+        locked, found = self._contents.tools, _declarations(tools)
+        changes = _changes("the tool", dict.fromkeys(locked, ""), dict.fromkeys(found, ""))
+        for name in sorted(locked.keys() & found.keys()):
+            if isinstance(pinned := locked[name], _Declaration):
+                changes += [
+                    f"the {field} of the tool {name!r} is {now!r}, not {then!r}"
+                    for field in _Declaration.__struct_fields__
+                    if (now := getattr(found[name], field)) != (then := getattr(pinned, field))
+                ]
+        self._refuse(changes)
 
     def _refuse(self, changes: list[str]) -> None:
         if len(changes) > _MOST_CHANGES:
@@ -73,14 +93,20 @@ def _changes(what: str, locked: Digests, found: Digests) -> list[str]:
     ]
 
 
-def _describe(path: str, policy: Policy, staged: Staged, tools: Mapping[str, Tool]) -> _Contents:
+def _declarations(tools: Mapping[str, Tool]) -> dict[str, _Declaration]:
+    return {name: _Declaration(tool.effect, tool.timeout) for name, tool in tools.items()}
+
+
+def _describe(
+    path: str, policy: Policy, staged: Staged, tools: Mapping[str, Tool]
+) -> _Contents[_Declaration]:
     settings = fingerprints.of_settings(policy, staged.root)
     return _Contents(
         VERSION,
         fingerprints.entry_name(staged),
         fingerprints.of_sources(staged, policy, but=os.path.realpath(path)),  # an include may match the lock
         _Policy(fingerprints.digest(settings), settings),
-        fingerprints.of_tools(tools),
+        _declarations(tools),
     )
 
 
@@ -88,7 +114,7 @@ def _invalid(path: str, fault: str, hint: str = _REBUILD) -> PolicyError:
     return PolicyError("cave_sandbox_lock_invalid", f"the lock {path!r} {fault}", hint)
 
 
-def _read(path: str) -> _Contents:
+def _read(path: str) -> _Contents[Any]:
     try:
         if not stat.S_ISREG((status := os.stat(path)).st_mode) or status.st_size > _LARGEST:
             raise _invalid(path, f"is not a file of at most {_LARGEST >> 20} MiB", "Name the lock's file.")
@@ -96,14 +122,16 @@ def _read(path: str) -> _Contents:
             data = json.load(file)
         version = data.get("version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > VERSION:
-            fault = f"has format version {version}, and this cavetrio reads {VERSION}"
+            fault = f"has format version {version}, and this cavetrio reads up to {VERSION}"
             raise _invalid(path, fault, "Upgrade cavetrio, or write it again with `cavetrio build`.")
-        contents = msgspec.convert(data, _Contents)
+        contents: _Contents[Any] = msgspec.convert(
+            data, _Contents[str] if version == 1 else _Contents[_Declaration]
+        )
     except OSError as error:
         raise _invalid(path, f"cannot be read: {error.strerror}", "Write it with `cavetrio build`.") from None
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise _invalid(path, f"is damaged: {error!s:.300}") from None
-    if contents.version != VERSION:
+    if contents.version < 1:
         raise _invalid(path, f"is damaged: there is no format version {contents.version}")
     if contents.policy.sha256 != fingerprints.digest(contents.policy.settings):
         raise _invalid(path, "is damaged: the policy's digest is not that of its settings")

@@ -123,11 +123,54 @@ def copy(tmp_path):
     return shutil.copytree(VERSION_1, tmp_path / "copy")
 
 
-def test_a_tool_whose_definition_differs_is_refused(copy):
-    lock = json.loads((copy / "cavetrio.lock").read_text())
-    (copy / "cavetrio.lock").write_text(json.dumps(lock | {"tools": {"count": "0" * 64}}))
-    with pytest.raises(PolicyError, match="the tool 'count' has changed"):
-        open_locked(copy)
+def drift(folder):
+    with pytest.raises(PolicyError) as caught:
+        open_locked(folder)
+    assert caught.value.code == "cave_sandbox_definition_mismatch"
+    return [line.strip() for line in caught.value.message.splitlines()[1:]]
+
+
+def replace_in(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_a_lock_of_version_1_outlasts_descriptions_and_schemas_but_not_a_change_of_source_or_tools(copy):
+    folder = copy / "described"
+    with open_locked(folder) as box:
+        assert "What lies outside is lost." in box.tools["crop"].description
+        assert box.call("crop", {"region": {"corner": [1, 2]}, "size": [3, 4]}).value == [4, 6]
+    replace_in(folder / "cavetrio.lock", '"crop"', '"trim"')
+    assert drift(folder) == ["the tool 'crop' is new", "the tool 'trim' is gone"]
+    replace_in(folder / "tools.py", "timeout=5", "timeout=6")
+    assert drift(folder) == ["the source 'tools.py' has changed"]
+
+
+def test_a_lock_pins_what_a_tool_declares_and_not_how_it_is_described(build, tmp_path):
+    source = """
+        import json, pathlib
+        from cavetrio import tool
+
+        for name, (words, options) in json.loads(pathlib.Path({!r}).read_text()).items():
+            def function(): ...
+            function.__doc__ = words
+            globals()[name] = tool(**options)(function)
+            del function
+    """
+    table = tmp_path / "table.json"
+    table.write_text(json.dumps({"a": ["One.", {"timeout": 5}], "b": ["", {}]}))
+    write_files(tmp_path, {"tools.py": source.format(str(table)), "policy.yaml": "filesystem: {read: [.]}"})
+    assert build(tmp_path, "tools.py", "--policy", "policy.yaml").exit_code == 0
+    table.write_text(json.dumps({"a": ["Another.", {"timeout": 5.0}], "b": ["", {}]}))
+    with open_locked(tmp_path) as box:
+        assert box.tools["a"].description == "Another."
+    table.write_text(json.dumps({"a": ["One.", {"effect": "write"}], "c": ["", {}]}))
+    assert drift(tmp_path) == [
+        "the tool 'b' is gone",
+        "the tool 'c' is new",
+        "the effect of the tool 'a' is 'write', not 'read'",
+        "the timeout of the tool 'a' is None, not 5.0",
+    ]
 
 
 def test_comments_in_the_policy_and_the_locks_line_endings_are_no_drift(copy):
@@ -149,7 +192,8 @@ def test_comments_in_the_policy_and_the_locks_line_endings_are_no_drift(copy):
         (lambda text: "[" * 100_000, "is damaged"),
         (lambda text: '{"version": 1}', "missing required field"),
         (lambda text: text.replace('"isolation": "', '"isolation": "0'), "not that of its settings"),
-        (lambda text: '{"version": 2, "new": true}', "Upgrade cavetrio"),
+        (lambda text: '{"version": 3, "new": true}', "Upgrade cavetrio"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "is damaged"),
     ],
 )
 def test_a_damaged_or_newer_lock_is_refused(copy, damage, words):
