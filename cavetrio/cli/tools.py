@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import attrs
@@ -88,7 +89,7 @@ def _show_output(result: Result) -> None:
 @sandbox_options
 @json_option
 def tools(entry: str, as_json: bool, **options: Any) -> None:
-    """List the tools of ENTRY. With --json, their schemas too."""
+    """List the tools of ENTRY. With --json, their whole descriptions and their schemas too."""
 
     async def work() -> Mapping[str, Tool]:
         async with open_sandbox(entry, **opening(options)) as box:
@@ -108,5 +109,6 @@ def tools(entry: str, as_json: bool, **options: Any) -> None:
             name if name in required else f"[{name}]" for name in each.input_schema.get("properties", ())
         )
         effect = "" if each.effect == "read" else f"  ({each.effect})"
-        click.echo(printable(f"{each.name}({', '.join(names)}){effect}\n    {each.description}".rstrip()))
+        summary = " ".join(takewhile(str.strip, each.description.splitlines()))  # the first paragraph
+        click.echo(printable(f"{each.name}({', '.join(names)}){effect}\n    {summary}".rstrip()))
     return None

@@ -45,9 +45,9 @@ class HostFunctions:
             return _failure(
                 "cave_sandbox_unknown_tool", f"no host function is named {name!r:.100}; there are: {known}"
             )
-        function = self._functions[name]
+        function, signature = self._functions[name], self._signatures[name]
         try:
-            positional, named = self._signatures[name].bind(_by_name(function, arguments, keywords))
+            positional, named = signature.bind(signature.by_name(arguments, keywords))
         except Exception as error:  # a model's own validator may raise anything
             return _failure("cave_sandbox_request_invalid", f"host.{name}: {error}")
         try:
@@ -72,19 +72,6 @@ class HostFunctions:
 
 def _failure(code: str, message: str) -> dict[str, Any]:
     return {"code": code, "message": message}
-
-
-def _by_name(function: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    if not arguments:
-        return keywords
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    if len(arguments) > len(names):
-        raise TypeError(f"it takes {len(names)} positional arguments, and got {len(arguments)}")
-    named = dict(zip(names, arguments, strict=False))
-    if twice := named.keys() & keywords.keys():
-        raise TypeError(f"it got two values for {min(twice)!r}")
-    return named | keywords
 
 
 async def call_here(function: Callable[[], Any]) -> Any:

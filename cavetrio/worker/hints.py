@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import sys
 from collections import abc
@@ -14,8 +15,10 @@ from typing import Annotated, Any, ForwardRef, Literal, TypeVar, Union, get_args
 import msgspec
 
 from ..wire.objects import loaded_class
+from .annotations import bases_of, declarer, has_default, lineage, type_parameters, written_arguments
 from .constraints import Constrained, PydanticType, flatten, needs_pydantic
-from .records import Field, Layout, ReadByPydantic, Record, is_pydantic_model, layout_of
+from .docstrings import as_description, docstrings_of, own_docstring
+from .records import QUALIFIERS, Field, Layout, ReadByPydantic, Record, is_pydantic_model, layout_of
 from .values import Array, Choice, Dictionary, Either, Named, Parsed, Scalar, Shape
 
 ANYTHING = Shape()
@@ -31,7 +34,8 @@ _DICTIONARIES: dict[Any, Any] = {
     **dict.fromkeys((abc.Mapping, abc.MutableMapping), dict),
     collections.defaultdict: partial(collections.defaultdict, None),
 }
-_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
+if sys.version_info >= (3, 15):
+    _DICTIONARIES[builtins.frozendict] = builtins.frozendict
 _FORMATS = (
     ("datetime", "datetime", "date-time", "a date and time such as 2030-01-31T09:30:00Z"),
     ("datetime", "date", "date", "a date such as 2030-01-31"),
@@ -39,11 +43,6 @@ _FORMATS = (
     ("datetime", "timedelta", "duration", "a duration such as PT90S"),
     ("uuid", "UUID", "uuid", "a UUID"),
 )
-
-
-def first_paragraph(docstring: str | None) -> str:
-    lines = [line.strip() for line in (docstring or "").strip().splitlines()]
-    return " ".join(lines[: lines.index("")] if "" in lines else lines)
 
 
 class Compiler:
@@ -69,6 +68,8 @@ class Compiler:
         if isinstance(hint, (str, ForwardRef)):
             return self._text(hint if isinstance(hint, str) else hint.__forward_arg__)
         origin, arguments = get_origin(hint) or hint, get_args(hint)
+        if getattr(hint, "__unpacked__", False):  # it would pass for a tuple inside the tuple
+            raise TypeError(f"{hint!r} has no JSON Schema that clients take; use a list or a plain tuple")
         if origin is Annotated:
             return self._annotated(hint, arguments[0], list(flatten(arguments[1:])))
         if origin is Union or origin is UnionType:
@@ -78,6 +79,8 @@ class Compiler:
         if isinstance(hint, TypeVar):
             if hint in self.variables:
                 return self.variables[hint]
+            if self.in_model and has_default(hint):  # inherited from a model that was given no arguments
+                return self.compile(hint.__default__)  # type: ignore[attr-defined]
             return Either([self.compile(one) for one in hint.__constraints__ or [hint.__bound__ or Any]])
         if isinstance(origin, type):
             return self._class(origin, arguments, hint)
@@ -85,7 +88,7 @@ class Compiler:
             return self.compile(hint.__supertype__)
         if type(origin).__name__ == "TypeAliasType":
             return self._named(origin, arguments, lambda: self.compile(origin.__value__))
-        if getattr(origin, "_name", None) in _QUALIFIERS:
+        if getattr(origin, "_name", None) in QUALIFIERS:
             return self.compile(arguments[0] if arguments else Any)
         if getattr(origin, "_name", None) == "LiteralString":
             return _SIMPLE[str]
@@ -135,7 +138,7 @@ class Compiler:
         if issubclass(cls, Flag):
             return Parsed(f"{cls.__name__} flags", cls, {"type": "integer"}, [int])
         if issubclass(cls, Enum):
-            return Choice(cls)
+            return self._enum(cls)
         if shape := _from_text(cls):
             return shape
         if is_pydantic_model(cls):
@@ -152,48 +155,70 @@ class Compiler:
             "use JSON types, a dataclass, a TypedDict, or an attrs, msgspec or pydantic model"
         )
 
-    def _named(self, owner: Any, arguments: tuple[Any, ...], make: abc.Callable[[], Shape]) -> Shape:
+    def _named(self, owner: Any, arguments: tuple[Any, ...], make: abc.Callable[[], Shape]) -> Named:
         """Compile a class or alias once, in its own module and with its own type variables."""
-        shapes = [self.compile(one) for one in arguments]
+        shapes = [self.compile(one) for one in written_arguments(owner, arguments)]
         key = (owner, *shapes)
         if key not in self.named:
-            written = vars(owner).get("__doc__") if isinstance(owner, type) else None
-            # From Python 3.15, a dataclass with no docstring has a descriptor there.
-            described = first_paragraph(written if isinstance(written, str) else "")
-            generated = described.startswith(f"{owner.__name__}(")
-            named = self.named[key] = Named(owner.__name__, "" if generated else described)
+            named = self.named[key] = Named(owner.__name__, as_description(own_docstring(owner)))
             outer = self.namespace, self.variables, self.in_model, self.open_names
-            self.namespace = getattr(sys.modules.get(owner.__module__), "__dict__", self.namespace)
-            self.variables = dict(zip(getattr(owner, "__parameters__", ()), shapes, strict=False))
+            self._enter(owner, shapes)
             self.open_names = {}
             if isinstance(owner, type):
-                self._inherit_variables(owner)
                 self.in_model = is_pydantic_model(owner) or hasattr(owner, "__pydantic_validator__")
             named.define(make())
             self.namespace, self.variables, self.in_model, self.open_names = outer
         return self.named[key]
 
-    def _inherit_variables(self, cls: type) -> None:
+    def _enter(self, owner: Any, shapes: list[Shape]) -> None:
+        """Read hints as in the body of `owner[shapes]`. A variable that is left out takes its default."""
+        self.namespace = getattr(sys.modules.get(owner.__module__), "__dict__", self.namespace)
+        if own := type_parameters(owner):
+            self.namespace = self.namespace | own
+        variables = getattr(owner, "__parameters__", ())
+        self.variables = dict(zip(variables, shapes, strict=False))
+        for variable in variables[len(shapes) :]:
+            if has_default(variable):
+                self.variables[variable] = self.compile(variable.__default__)
+
+    def _enter_ancestor(self, cls: type, ancestor: type) -> None:
         """In `class Counts(Page[int])`, the fields that come from Page hold integers."""
-        for ancestor in cls.__mro__:
-            for base in vars(ancestor).get("__orig_bases__", ()):
-                variables = getattr(get_origin(base), "__parameters__", ())
-                for variable, argument in zip(variables, get_args(base), strict=False):
-                    self.variables.setdefault(variable, self.compile(argument))
+        while cls is not ancestor:
+            cls, arguments = next(each for each in bases_of(cls) if ancestor in lineage(each[0]))
+            self._enter(cls, [self.compile(one) for one in written_arguments(cls, arguments)])
+
+    def _enum(self, cls: type[Enum]) -> Shape:
+        if not own_docstring(cls):
+            return Choice(cls)
+        named = self._named(cls, (), lambda: Choice(cls))  # so that a parameter can have a description too
+        named.expected = named.target.expected
+        return named
 
     def _root_model(self, cls: Any) -> Shape:
         return PydanticType(cls, "validation", False, self.compile(cls.model_fields["root"].annotation))
 
+    def unpacked(self, hint: Any) -> Record:
+        """The fields of `**options: Unpack[hint]`."""
+        shape = self.compile(hint)
+        if not isinstance(record := getattr(shape, "target", None), Record):
+            raise TypeError(f"Unpack takes a TypedDict, not {hint!r}")
+        return record
+
     def _record(self, cls: Any, layout: Layout) -> Shape:
         shapes = []
+        own = self.namespace, self.variables
         for field in layout.fields:
             try:
+                if not is_pydantic_model(cls):  # which has put its bases' type arguments into its fields
+                    self._enter_ancestor(cls, declarer(cls, field.attribute))
                 shapes.append(self.field(field))
             except TypeError as error:
                 raise TypeError(f"{cls.__name__}.{field.key}: {error}") from None
+            self.namespace, self.variables = own
         if not layout.as_array:
             # A result may be a subclass with more fields, so only parameters are closed.
-            return Record(layout, shapes, ANYTHING if layout.open or self.output else None)
+            hint = Any if self.output and layout.extra is None else layout.extra
+            return Record(layout, shapes, None if hint is None else self.compile(hint), docstrings_of(cls))
         names = [field.name for field in layout.fields]
         least = sum(field.required for field in layout.fields)
         return Array(lambda items: layout.build(dict(zip(names, items, strict=False))), shapes, least)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import (
     Annotated,
     Any,
     Literal,
     NamedTuple,
-    NotRequired,
-    Required,
     get_args,
     get_origin,
-    get_type_hints,
 )
 
 import msgspec
 
 from ..wire.codec import decode, encode
 from ..wire.objects import loaded_class
+from .annotations import hints_of_class, lineage
+from .docstrings import parameter_notes
 from .values import (
     NO_DEFAULT,
     Definitions,
@@ -32,6 +31,8 @@ from .values import (
     mismatch,
 )
 
+QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
+
 
 class Field(NamedTuple):
     key: str  # in JSON
@@ -39,6 +40,11 @@ class Field(NamedTuple):
     hint: Any
     required: bool
     default: Any = NO_DEFAULT
+    declared_as: str = ""  # in the class's body, if the constructor takes it under an alias
+
+    @property
+    def attribute(self) -> str:
+        return self.declared_as or self.name
 
 
 class Layout(NamedTuple):
@@ -47,7 +53,7 @@ class Layout(NamedTuple):
     fields: list[Field]
     build: Callable[[dict[str, Any]], Any]
     derived: tuple[tuple[str, str], ...] = ()  # key and attribute of fields that the class works out itself
-    open: bool = False  # takes unknown fields
+    extra: Any = None  # the hint of unknown fields, if it takes any
     as_array: bool = False
 
 
@@ -56,12 +62,20 @@ class Record(Shape):
     takes = frozenset({dict})
     keeps = frozenset()
 
-    def __init__(self, layout: Layout, shapes: list[Shape], extra: Shape | None, noun: str = "field") -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        shapes: list[Shape],
+        extra: Shape | None,
+        docstrings: Sequence[object],
+        noun: str = "field",
+    ) -> None:
         self.fields = {field.key: (field, shape) for field, shape in zip(layout.fields, shapes, strict=True)}
         self.required = [field.key for field in layout.fields if field.required]
         self.build = layout.build
         self.derived = dict(layout.derived)
         self.extra = extra
+        self.docstrings = docstrings
         self.noun = noun
 
     def convert(self, value: Any, tried: Tried) -> Any:
@@ -103,8 +117,11 @@ class Record(Shape):
 
     def schema(self, definitions: Definitions) -> Schema:
         properties: Schema = {}
+        notes = parameter_notes(self.docstrings)
         for key, (field, shape) in self.fields.items():
             properties[key] = shape.schema(definitions)
+            if note := notes.get(field.attribute) or notes.get(key):
+                properties[key].setdefault("description", note)
             if field.default is not NO_DEFAULT:
                 properties[key] |= as_strict_json("default", field.default)
         properties |= {key: {"readOnly": True} for key in self.derived}
@@ -134,13 +151,6 @@ def layout_of(cls: Any) -> Layout | None:
     return None
 
 
-def _hints(cls: Any) -> dict[str, Any]:
-    try:
-        return get_type_hints(cls, include_extras=True)
-    except NameError:  # a class made inside a function may still name itself
-        return get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
-
-
 def declared(key: str, name: str, hint: Any, default: Any, has_factory: bool = False) -> Field:
     """A field whose default may be written as pydantic's `Field(...)`."""
     if isinstance(default, loaded_class("pydantic.fields", "FieldInfo")):
@@ -151,7 +161,7 @@ def declared(key: str, name: str, hint: Any, default: Any, has_factory: bool = F
 
 def _dataclass(cls: Any) -> Layout:
     dataclasses = sys.modules["dataclasses"]
-    hints, stored = _hints(cls), dataclasses.fields(cls)
+    hints, stored = hints_of_class(cls), dataclasses.fields(cls)
     fields = []
     for name, field in cls.__dataclass_fields__.items():
         hint = hints[name]
@@ -164,14 +174,15 @@ def _dataclass(cls: Any) -> Layout:
 
 
 def _attrs(cls: Any) -> Layout:
-    attr, hints = sys.modules["attr"], _hints(cls)
+    attr, hints = sys.modules["attr"], hints_of_class(cls)
     fields = []
     for field in cls.__attrs_attrs__:
         if field.init:
             has_factory = isinstance(field.default, attr.Factory)
             default = NO_DEFAULT if has_factory or field.default is attr.NOTHING else field.default
             hint = hints.get(field.name, field.type or Any)
-            fields.append(declared(field.alias, field.alias, hint, default, has_factory))
+            aliased = declared(field.alias, field.alias, hint, default, has_factory)
+            fields.append(aliased._replace(declared_as=field.name))
     derived = tuple((field.alias, field.name) for field in cls.__attrs_attrs__ if not field.init)
     return Layout(fields, lambda arguments: cls(**arguments), derived)
 
@@ -192,16 +203,29 @@ def _struct(cls: Any) -> Layout:
 
 def _typed_dict(cls: Any) -> Layout:
     fields = []
-    for name, hint in _hints(cls).items():
+    for name, hint in hints_of_class(cls).items():
         # `__required_keys__` cannot see these two markers inside string annotations.
-        marker = get_origin(get_args(hint)[0] if get_origin(hint) is Annotated else hint)
-        required = marker is Required or (marker is not NotRequired and name in cls.__required_keys__)
+        markers = set(_qualifiers(hint))
+        required = "Required" in markers or ("NotRequired" not in markers and name in cls.__required_keys__)
         fields.append(Field(name, name, hint, required))
+    for base in reversed(list(lineage(cls))):
+        if getattr(base, "__closed__", None):
+            break
+        extra = getattr(base, "__extra_items__", None)
+        if extra is not None and not repr(extra).endswith(("NoExtraItems", "Never")):
+            return Layout(fields, dict, extra=extra)
     return Layout(fields, dict)
 
 
+def _qualifiers(hint: Any) -> Iterator[str]:
+    """They nest in any order, among themselves and with `Annotated`."""
+    while (origin := get_origin(hint)) is Annotated or getattr(origin, "_name", None) in QUALIFIERS:
+        yield getattr(origin, "_name", "")
+        hint = get_args(hint)[0]
+
+
 def _named_tuple(cls: Any) -> Layout:
-    hints = _hints(cls)
+    hints = hints_of_class(cls)
     fields = [
         Field(name, name, hints.get(name, Any), name not in cls._field_defaults) for name in cls._fields
     ]
@@ -228,7 +252,7 @@ def _pydantic(cls: Any) -> Layout:
         key = info.validation_alias if isinstance(info.validation_alias, str) else info.alias or name
         if choices := getattr(info.validation_alias, "choices", None):
             key = next((choice for choice in choices if isinstance(choice, str)), key)
-        field = declared(key, key, info.annotation, info)
+        field = declared(key, key, info.annotation, info)._replace(declared_as=name)
         if raw & {name, "*"}:
             field = field._replace(hint=Annotated[field.hint, ReadByPydantic])
         fields.append(field)
@@ -238,5 +262,5 @@ def _pydantic(cls: Any) -> Layout:
         fields,
         lambda arguments: cls.model_validate(arguments, strict=False),
         derived,
-        open=cls.model_config.get("extra") == "allow",
+        extra=Any if cls.model_config.get("extra") == "allow" else None,
     )

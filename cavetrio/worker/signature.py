@@ -9,9 +9,12 @@ from functools import partial
 from typing import Any, get_args
 
 from ..wire.objects import loaded_class
-from .hints import Compiler, first_paragraph
-from .records import Layout, Record, declared, layout_of
-from .values import NO_DEFAULT, Definitions, InvalidParameters, Schema, Shape
+from .annotations import names_for_function, read_signature
+from .docstrings import as_description
+from .hints import Compiler
+from .records import Layout, Record, declared
+from .schemas import schema_of
+from .values import NO_DEFAULT, InvalidParameters
 
 __all__ = ["InvalidParameters", "Signature"]
 
@@ -34,15 +37,17 @@ class Signature:
     def describe(self) -> dict[str, Any]:
         record = self._record or self._compile()
         try:
-            input_schema = _schema(record)
+            input_schema = schema_of(record)
         except Exception as error:  # pydantic raises its own kinds
             raise TypeError(f"the parameters of {self._name}() have no JSON Schema: {error}") from None
         output_schema = None
         if self._returns is not inspect.Signature.empty:
             with suppress(Exception):  # a result is sent by what it is, so its hint may be anything
-                output_schema = _schema(Compiler(self._namespace, output=True).compile(self._returns)) or None
+                output_schema = (
+                    schema_of(Compiler(self._namespace, output=True).compile(self._returns)) or None
+                )
         return {
-            "description": first_paragraph(self._docstring),
+            "description": as_description(self._docstring),
             "input_schema": input_schema,
             "output_schema": output_schema,
         }
@@ -65,27 +70,39 @@ class Signature:
                 keywords[name] = make()
         return tuple(map(keywords.pop, self._positional)), keywords
 
+    def by_name(self, arguments: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        """The parameters for `bind`, of a call that passed some by position."""
+        if self._record is None:
+            self._compile()
+        names = [each.name for each in self._declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        if len(arguments) > len(names):
+            raise InvalidParameters(f"it takes {len(names)} positional arguments, and got {len(arguments)}")
+        named = dict(zip(names, arguments, strict=False))
+        if twice := named.keys() & keywords.keys():
+            raise InvalidParameters(f"it got two values for {min(twice)!r}")
+        return named | keywords
+
     def _compile(self) -> Record:
         try:
-            signature = inspect.signature(self._function)
+            signature = read_signature(self._function)
         except (ValueError, NameError) as error:
             raise TypeError(f"the signature of {self._name}() cannot be read: {error}") from None
         inner = inspect.unwrap(self._function)
         while isinstance(inner, partial):
             inner = inspect.unwrap(inner.func)
         self._docstring = inner.__doc__ if isinstance(self._function, partial) else self._function.__doc__
-        self._namespace = getattr(inner, "__globals__", None) or getattr(
-            inspect.getmodule(inner), "__dict__", {}
-        )
+        self._namespace = names_for_function(inner)
+        self._declared = list(signature.parameters.values())
         self._returns = signature.return_annotation
         self._positional: list[str] = []
         self._defaults: list[tuple[str, Callable[[], Any]]] = []  # those that Python would not fill in
-        self._record = self._parameters(list(signature.parameters.values()))
+        self._record = self._parameters(self._declared)
         return self._record
 
     def _parameters(self, parameters: list[inspect.Parameter]) -> Record:
         compiler = Compiler(self._namespace)
         fields, shapes, extra = [], [], None
+        docstrings = [self._docstring]
         for parameter in parameters:
             name = parameter.name
             hint = Any if parameter.annotation is parameter.empty else parameter.annotation
@@ -99,8 +116,11 @@ class Signature:
                     fields.append(declared(name, name, hint, default))
                     shapes.append(compiler.field(fields[-1]))
                 elif unpacked := self._unpacked(hint):
-                    fields += unpacked.fields
-                    shapes += map(compiler.field, unpacked.fields)
+                    record = compiler.unpacked(unpacked)
+                    fields += (field for field, _ in record.fields.values())
+                    shapes += (shape for _, shape in record.fields.values())
+                    extra = record.extra
+                    docstrings += record.docstrings
                 else:
                     extra = compiler.compile(hint)
             except Exception as error:  # evaluating a class's annotations may raise anything
@@ -111,20 +131,10 @@ class Signature:
                 self._defaults.append((name, partial(default.get_default, call_default_factory=True)))
             elif parameter.kind is parameter.POSITIONAL_ONLY:
                 self._defaults.append((name, partial(getattr, parameter, "default")))
-        return Record(Layout(fields, dict), shapes, extra, "parameter")
+        return Record(Layout(fields, dict), shapes, extra, docstrings, "parameter")
 
-    def _unpacked(self, hint: Any) -> Layout | None:
-        """The fields of `**options: Unpack[Options]`."""
+    def _unpacked(self, hint: Any) -> Any:
+        """The `Options` of `**options: Unpack[Options]`."""
         if isinstance(hint, str) and "Unpack[" in hint:
             hint = eval(hint, self._namespace)
-        return layout_of(get_args(hint)[0]) if getattr(hint, "__name__", "") == "Unpack" else None
-
-
-def _schema(shape: Shape) -> Schema:
-    definitions = Definitions()
-    schema = shape.schema(definitions)
-    if list(schema) == ["$ref"]:  # clients look for "type" at the top
-        name = schema["$ref"].rpartition("/")[2]
-        recursive = repr(schema["$ref"]) in repr(definitions.schemas)
-        schema = dict(definitions.schemas[name]) if recursive else definitions.schemas.pop(name)
-    return schema | {"$defs": definitions.schemas} if definitions.schemas else schema
+        return get_args(hint)[0] if getattr(hint, "__name__", "") == "Unpack" else None

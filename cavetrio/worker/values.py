@@ -318,7 +318,7 @@ class Named(Shape):
     target: Shape
 
     def __init__(self, name: str, description: str = "") -> None:
-        self.expected = name
+        self.name = self.expected = name
         self.description = description
 
     def define(self, target: Shape) -> None:
@@ -331,7 +331,7 @@ class Named(Shape):
 
     def schema(self, definitions: Definitions) -> Schema:
         if self not in definitions.names:
-            name = definitions.names[self] = definitions.reserve(self.expected)
+            name = definitions.names[self] = definitions.reserve(self.name)
             described = {"description": self.description} if self.description else {}
             definitions.schemas[name] = described | self.target.schema(definitions)
         return {"$ref": f"#/$defs/{definitions.names[self]}"}

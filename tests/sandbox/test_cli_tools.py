@@ -15,7 +15,12 @@ from cavetrio import ToolError, tool
 
 @tool
 def echo(value, times: int = 1):
-    """Say it \\x1b[31magain."""
+    """Say it
+    \\x1b[31magain.
+
+    Args:
+        times: How often.
+    """
     print("echoing \\x1b]0;title\\x07")
     return value
 
@@ -104,6 +109,8 @@ def test_tools_are_listed(entry):
     ]
     first = json.loads(cli_here("tools", entry, "--json").stdout)[0]
     assert (first["name"], first["input_schema"]["required"]) == ("echo", ["value"])
+    assert first["description"].endswith("Args:\n    times: How often.")
+    assert first["input_schema"]["properties"]["times"]["description"] == "How often."
 
 
 def test_an_entry_that_exits_as_it_loads_shows_what_it_printed(tmp_path):

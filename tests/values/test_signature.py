@@ -237,7 +237,7 @@ def test_description_and_schema():
         More."""
 
     assert Signature(count).describe() == {
-        "description": "Count the words of a text.",
+        "description": "Count the words\nof a text.\n\nMore.",
         "input_schema": {
             "type": "object",
             "properties": {
