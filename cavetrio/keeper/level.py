@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import select
 
+from ..linux.processes import SIGKILL, Descriptor, open_pidfd, poll_one
 from ..wire import packets
 
 TYPE_CHECKING = False
@@ -53,6 +55,9 @@ if TYPE_CHECKING:
         def ward_of(self, call: Notification) -> Ward: ...
 
 
+_EXIT_PATIENCE_MS = 2000
+
+
 def binds_of(blueprint: Blueprint, view: View) -> dict[str, BindMode]:
     """The host's paths that a cell reaches, parents first."""
     return dict(sorted(dict([*blueprint["binds"], *filter(None, [view["workspace"]])]).items()))
@@ -87,8 +92,15 @@ def fork(link: Socket, job: Callable[[], object]) -> int:
 
 
 def fork_keeper(lifeline: Socket, control: int, job: Callable[[], object]) -> None:
-    """Returns when it has gone."""
+    """Returns when it has gone. It is killed if it does not leave once the supervisor has hung up."""
     keeper = fork(lifeline, job)
     os.close(control)
+    with Descriptor(open_pidfd(keeper)) as has_exited:
+        events = select.poll()
+        events.register(has_exited, select.POLLIN)
+        events.register(lifeline, select.POLLHUP)
+        events.poll()
+        if not poll_one(has_exited, select.POLLIN, _EXIT_PATIENCE_MS):
+            os.kill(keeper, SIGKILL)
     if os.WIFSIGNALED(os.waitpid(keeper, 0)[1]):
         packets.send(lifeline, ("killed",))

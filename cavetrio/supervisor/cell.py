@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
@@ -15,11 +15,18 @@ from ..linux.paths import have_changed
 from ..linux.processes import cpu_seconds_of, kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
-from .keeper import FilesChanged, Keeper
+from .keeper import FilesChanged, Keeper, receive_to_the_end
 from .threads import in_thread
 
 if TYPE_CHECKING:
     from ..wire.blueprint import View
+
+T = TypeVar("T")
+
+# Seconds after which the sandbox's own processes count as stuck.
+_PATIENCE = 15.0
+_PATIENCE_TO_PREPARE = 60.0  # which can mean emptying a large scratch folder, or waiting behind many cells
+_TRIES = 5
 
 _MOST_UNANSWERED = 32  # messages; the link has room for a few hundred
 
@@ -155,7 +162,8 @@ class Cell:
             gate, far_gate = self._keeper.link_pair()
             self.gate = _Gate(keep.enter_context(gate))
             with far_gate:
-                await self._keeper.start_cell(view, [theirs.fileno(), far_gate.fileno(), *borrowed])
+                links = [theirs.fileno(), far_gate.fileno(), *borrowed]
+                await self._within(_PATIENCE_TO_PREPARE, lambda: self._keeper.start_cell(view, links))
         _, handles = await self._until("made")
         self._process, name_server, *self._to_join = handles
         keep.callback(packets.close_all, [self._process, *self._to_join])
@@ -206,15 +214,27 @@ class Cell:
                 near.append(reader)
                 far.append(writer)
             handles = [far_report.fileno(), self._renewed[0], far_channel.fileno(), *far, *self._to_join]
-            await self._keeper.start_worker(options | self._setting, handles)
+            options = options | self._setting
+            await self._within(_PATIENCE_TO_PREPARE, lambda: self._keeper.start_worker(options, handles))
             on_failure.pop_all()
         self.worker, self._has_worker, self._has_ended = Worker(channel, report, *near), True, False
         for descriptor in self.worker.descriptors:
             self.watch(descriptor)
         # No request may go to a worker that we could not kill.
-        await self._next_report()
+        await self._within(_PATIENCE_TO_PREPARE, self._next_report)
         if not self.worker.is_known:
             raise CellGone
+
+    async def _within(self, seconds: float, wait: Callable[[], Awaitable[T]]) -> T:
+        """Wait for the sandbox's own processes. If they are stuck, end their keeper and raise `CellGone`.
+
+        The time is split into several tries, so that a pause of the host itself uses up only one.
+        """
+        for _ in range(_TRIES):
+            with trio.move_on_after(seconds / _TRIES):
+                return await wait()
+        await self._keeper.give_up()
+        raise CellGone
 
     @property
     def is_behind(self) -> bool:
@@ -232,7 +252,7 @@ class Cell:
 
     def receive_nowait(self) -> tuple[tuple[Any, ...], list[int]]:
         try:
-            message, descriptors = packets.receive(self.link)
+            message, descriptors = receive_to_the_end(self.link)
         except EOFError:
             raise CellGone from None
         self._has_failed |= message[0] == "failed"
@@ -248,12 +268,16 @@ class Cell:
     async def ask(self, *message: object, until: str) -> tuple[list[tuple[Any, ...]], list[int]]:
         """All that the cell says up to its answer, and the answer's descriptors."""
         said: list[tuple[Any, ...]] = []
+
+        async def listen() -> list[int]:
+            while True:
+                heard, descriptors = await self._receive()
+                said.append(heard)
+                if heard[0] == until:
+                    return descriptors
+
         self.tell(*message)
-        while True:
-            heard, descriptors = await self._receive()
-            said.append(heard)
-            if heard[0] == until:
-                return said, descriptors
+        return said, await self._within(_PATIENCE, listen)
 
     async def end(self, *, measure: bool) -> list[tuple[Any, ...]]:
         """Kill everything in the cell, and wait until it has gone. Returns what the cell said meanwhile."""
@@ -265,13 +289,18 @@ class Cell:
         try:
             return (await self.ask("end", measure, until="ended"))[0]
         except CellGone:
-            # A cell that is a thread kills its processes before it reports a failure. Otherwise they have
-            # all gone once this process has.
-            if not (self._has_failed and self.is_thread):
-                await trio.lowlevel.wait_readable(self._process)
-            self.worker.kill()  # in case it had not joined, or the keeper was killed before it could do so
-            await self.worker.wait()
+            with suppress(CellGone):
+                await self._within(_PATIENCE, self._wait_until_empty)
+            self.worker.kill()
             return []
+
+    async def _wait_until_empty(self) -> None:
+        # A cell that is a thread kills its processes before it reports a failure. Otherwise they have
+        # all gone once this process has.
+        if not (self._has_failed and self.is_thread):
+            await trio.lowlevel.wait_readable(self._process)
+        self.worker.kill()  # in case it had not joined, or the keeper was killed before it could do so
+        await self.worker.wait()
 
     def replace_worker(self, process: int) -> socket.socket:
         """A session's copy takes over, with the same output pipes. Returns its end of a new channel."""
@@ -291,8 +320,11 @@ class Cell:
         self.worker.read_report()
 
     async def wait_for_exit_report(self) -> None:
-        while not self.worker.has_exited:
-            await self._next_report()
+        try:
+            while not self.worker.has_exited:
+                await self._within(_PATIENCE, self._next_report)
+        except CellGone:
+            self.worker.has_exited = True
 
     async def clean(self) -> None:
         """Get ready for the next worker."""
@@ -311,7 +343,7 @@ class Cell:
 
     async def _until(self, word: str) -> tuple[tuple[Any, ...], list[int]]:
         while True:
-            message, handles = await self._receive()
+            message, handles = await self._within(_PATIENCE_TO_PREPARE, self._receive)
             if message[0] == word:
                 self._unanswered = 0
                 return message, handles
@@ -320,7 +352,7 @@ class Cell:
 
     @property
     def has_outdated_rules(self) -> bool:
-        """At the landlock level, the rules name each entry of a folder that also holds a hidden file."""
+        """At the landlock level, whether a folder that the rules name, or list the entries of, has changed."""
         return have_changed(self._folder_times)
 
     async def _until_ready(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -30,7 +31,8 @@ _LARGE = 1 << 19  # bytes that take about a millisecond to copy
 _ABOUT_A_PATH = ("FileNotFoundError", "NotADirectoryError", f"OSError: [Errno {errno.ELOOP}]")
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETOOMANYREFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_EXIT_PATIENCE = 5.0
+_EXIT_PATIENCE = 20.0  # seconds, which include removing the scratch folders
+_KILL_PATIENCE = 5.0
 
 
 class FilesChanged(endings.Passing):
@@ -80,6 +82,8 @@ class Keeper:
         self._control: socket.socket | None = None
         self._turn = trio.Lock()
         self._owner = os.getpid()
+        self._in_service = trio.CancelScope()
+        self._has_closed = trio.Event()
         self._links: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     @property
@@ -131,6 +135,16 @@ class Keeper:
                     await trio.lowlevel.wait_writable(link)
 
     async def wait(self) -> None:
+        """Returns once it has exited or been given up. Its owner then calls `aclose`."""
+        with self._in_service:
+            await self._wait_for_exit()
+
+    async def give_up(self) -> None:
+        """Have it closed, with all beneath it, because it or one of its processes no longer answers."""
+        self._in_service.cancel()
+        await self._has_closed.wait()
+
+    async def _wait_for_exit(self) -> None:
         await trio.lowlevel.wait_readable(self._handle)
 
     async def report_observations(self, observations: set[tuple[str, str]]) -> None:
@@ -148,11 +162,11 @@ class Keeper:
                     observations.add(message[1:])
 
     async def _why_gone(self) -> SandboxError:
-        await self.wait()
+        await self._wait_for_exit()
         said: dict[str, Any] = {}
         with suppress(EOFError, BlockingIOError):
             while True:
-                (kind, *details), _ = packets.receive(self._lifeline)
+                (kind, *details), _ = receive_to_the_end(self._lifeline)
                 said.setdefault(kind, details)
         if "killed" in said:  # the template may then have failed for want of answers to its system calls
             return endings.Interrupted()
@@ -183,22 +197,31 @@ class Keeper:
         return (self._process.stderr.read() or b"")[-2000:].decode(errors="replace").strip()
 
     async def aclose(self) -> None:
-        """Returns once the keeper and all beneath it have gone, whatever is cancelled."""
+        """Returns once the keeper and all beneath it have gone, whatever is cancelled.
+
+        Only a process that the kernel cannot kill, as on a dead network mount, is left behind.
+        """
         if not self.is_ours:
             return
         with trio.CancelScope(shield=True):
             with suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork holds it
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGCONT)  # a stopped process clears nothing up
             with trio.move_on_after(_EXIT_PATIENCE):
-                await self.wait()
+                await self._wait_for_exit()
                 await self._wait_for_second_process()
             kill_by_pidfd(self._handle)
-            await self.wait()
+            with trio.move_on_after(_KILL_PATIENCE):
+                await self._wait_for_exit()
+        self._has_closed.set()
         for link in self._links:
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
-        with self._process:  # reaps it and closes its stderr
-            os.close(self._handle)
+        assert self._process.stderr
+        self._process.stderr.close()
+        self._process.poll()  # reaps it
+        os.close(self._handle)
         for link in filter(None, (self._lifeline, self._control)):
             trio.lowlevel.notify_closing(link)
             link.close()
@@ -210,6 +233,15 @@ class Keeper:
             await trio.lowlevel.wait_readable(self._process.stderr.fileno())
             if not os.read(self._process.stderr.fileno(), _LONGEST_REPORT):
                 return
+
+
+def receive_to_the_end(link: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
+    """The next message. Raises EOFError only once all that the other end sent has been read."""
+    try:
+        return packets.receive(link)
+    except EOFError:
+        # If it closed with a message of ours unread, the kernel reports that once, ahead of its last words.
+        return packets.receive(link)
 
 
 async def _to_file(contents: Mapping[str, bytes]) -> Descriptor:

@@ -10,6 +10,7 @@ import os
 import resource
 
 from ...linux import capabilities, prctl, processes
+from ...linux.paths import have_changed
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from .. import arguments
@@ -17,7 +18,7 @@ from ..cell import Cell
 from ..level import fork_keeper, report_failure
 from ..skeleton import write_skeleton
 from . import family
-from .scratch import choose_base, make_base, remove_base
+from .scratch import choose_base, folder_times, make_base, remove_base
 from .site import LandlockSite
 from .ward import LandlockWard
 
@@ -71,6 +72,7 @@ class _Landlock:
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
         write_skeleton(blueprint, base + "/skeleton")
+        self._skeleton_times = folder_times(base + "/skeleton")
         self._marks = itertools.count(family.first_mark(), -1)
         self._wards: dict[int, LandlockWard] = {}  # by the mark that their processes carry
         self._template = 0
@@ -119,6 +121,8 @@ class _Landlock:
         ward.site.family.admit(call.thread)
 
     def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> None:
+        if have_changed(self._skeleton_times):
+            raise EOFError("something has cleaned the temporary folder, so a new keeper must take over")
         _thread.start_new_thread(self._run_cell, (view, link, gate, borrowed))
 
     def _run_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> None:

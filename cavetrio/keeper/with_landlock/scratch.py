@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import stat
 
@@ -33,6 +34,13 @@ def choose_base(blueprint: Blueprint) -> str:
 def make_base(base: str) -> None:
     os.mkdir(os.path.dirname(base), 0o300)
     os.mkdir(base, 0o700)
+    # Held until the keeper exits. systemd-tmpfiles leaves a locked folder alone, however old its files are.
+    fcntl.flock(os.open(base, os.O_RDONLY | os.O_DIRECTORY), fcntl.LOCK_SH)
+
+
+def folder_times(top: str) -> list[tuple[str, int]]:
+    """The modification time of each folder in a tree. One of them changes if anything is removed."""
+    return [(folder, os.stat(folder).st_mtime_ns) for folder, _, _ in os.walk(top)]
 
 
 def size_of(folder: str) -> int:

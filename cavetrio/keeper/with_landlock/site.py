@@ -53,6 +53,7 @@ class LandlockSite:
         }
         self.territory = Territory(blueprint, view, self._folders, self.skeleton)
         self._folder_times: list[tuple[str, int]] = []
+        self._skeleton_time = _time_of(self.skeleton + "/etc")
         self.host_folders = [
             self.folder,
             *(path for path, mode in binds_of(blueprint, view).items() if mode == "write"),
@@ -78,7 +79,10 @@ class LandlockSite:
             pass  # what the keeper had begun for them is now done too, and it begins nothing for the dead
 
     def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
-        ruleset, self._folder_times = self.territory.ruleset()
+        # A cleaner of the temporary folder changes one of these, and the cell is then not used.
+        own_times = [self._skeleton_time, _time_of(self.folder)]
+        ruleset, times = self.territory.ruleset()
+        self._folder_times = times + own_times
         return ruleset, self._folder_times
 
     def lend(self) -> int:
@@ -96,6 +100,8 @@ class LandlockSite:
         with self.brokering:
             self.on_renewal()
         self._is_full = False
+        if have_changed([self._skeleton_time]):
+            raise FileNotFoundError("something has cleaned the temporary folder")
         if self._is_borrowed:
             return False
         if fingerprint(self._folders) == self._when_new and not any(map(os.listdir, self._folders)):
@@ -110,3 +116,7 @@ class LandlockSite:
         with self.brokering:
             self.on_renewal()
         remove_tree(self.door)
+
+
+def _time_of(folder: str) -> tuple[str, int]:
+    return folder, os.stat(folder).st_mtime_ns
