@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 
-from ..linux.processes import proc_field, read_proc
+from ..wire import layout
+from .disk import DiskGauge
 from .memory import MemoryGauge
 from .tree import Process, look_at
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _BLOCK = 512
-_DISK_NOISE = 1 << 20  # what others may free on the same filesystem while a call writes
 
 
 class Meter:
@@ -27,10 +27,8 @@ class Meter:
         self._limits = blueprint["limits"]
         self._own_processes = int(blueprint["role"] != "tools")  # a command's parent, or a session's copy
         self._has_own_network = blueprint["level"] == "namespaces"
-        self._filesystems = {os.stat(folder).st_dev: folder for folder in host_folders}
-        # Only a filesystem on a block device is sure to count the pages that a process dirties.
-        on_blocks = all(os.major(device) for device in self._filesystems)
-        self._write_counters = (b"write_bytes",) if on_blocks else (b"write_bytes", b"wchar")
+        own_filesystem = layout.SCRATCH if blueprint["level"] == "namespaces" else None
+        self._disk = DiskGauge(self._limits["disk"], host_folders, own_filesystem)
         self.reset()
 
     def reset(self) -> None:
@@ -41,14 +39,13 @@ class Meter:
         self._was_full = False
         self._ticks: dict[tuple[int, bytes], int] = {}
         self._ticks_of_the_gone = 0
-        self._written = 0
         self.orphans_seconds = 0.0
         self._orphans_written = 0
-        self._used_before = self._host_disk_used()
+        self._disk.reset()
 
     def begin(self) -> None:
         """Count the host's disk and shared memory from now, not from when the worker began to wait."""
-        self._used_before = self._host_disk_used()
+        self._disk.begin()
         self.memory.begin()
 
     def begin_step(self, pids: list[int]) -> None:
@@ -72,7 +69,9 @@ class Meter:
             return "cpu"
         if self.memory.measure(live, scratch_used) > limits["memory"]:
             return "memory"
-        if (scratch_is_full and not self._was_full) or self._has_written(tree, limits["disk"] - scratch_used):
+        if scratch_is_full and not self._was_full:
+            return "disk"
+        if self._disk.has_passed(limits["disk"] - scratch_used, tree, self._orphans_written):
             return "disk"
         return None
 
@@ -96,25 +95,3 @@ class Meter:
         waited_for = (own + sum(process.reaped_ticks for process in tree)) / _TICKS_A_SECOND
         self.cpu_seconds = max(self.cpu_seconds, seen, waited_for + self.orphans_seconds)
         return self.cpu_seconds
-
-    def _has_written(self, tree: list[Process], allowance: int) -> bool:
-        """Either figure alone is too high: writes count overwriting, and growth counts the neighbours."""
-        if not self._filesystems:
-            return False
-        self._written = max(
-            self._written, self._orphans_written + sum(self._written_by(each.folder) for each in tree)
-        )
-        if self._written < allowance:
-            return False
-        return self._host_disk_used() - self._used_before >= allowance - min(_DISK_NOISE, allowance // 4)
-
-    def _written_by(self, folder: str) -> int:
-        try:
-            counters = read_proc(folder + "/io")
-        except OSError:
-            return 0
-        return max(proc_field(counters, name) for name in self._write_counters)
-
-    def _host_disk_used(self) -> int:
-        spaces = map(os.statvfs, self._filesystems.values())
-        return sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)

@@ -29,6 +29,7 @@ _NUMBERS = {
     "utimensat": (280, 88)[_COLUMN],
     "mq_notify": (244, 184)[_COLUMN],
     "memfd_create": (319, 279)[_COLUMN],
+    "statx": (332, 291)[_COLUMN],
     "pidfd_send_signal": 424,
     "pidfd_open": 434,
     "open_tree": 428,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import struct
 
@@ -10,6 +11,9 @@ from .libc import syscall
 _NO_MAGIC_LINKS = 0x02
 _NO_SYMLINKS = 0x04
 _IN_ROOT = 0x10
+_HERE = -100
+_BIRTH_TIME = 0x800
+_STATX = struct.Struct("I76xqI164x")  # which fields are filled in, and the birth time
 
 
 def _locate(root: int, path: str | bytes, flags: int, resolve: int) -> int:
@@ -32,6 +36,17 @@ def locate_exactly(root: int, path: str, *, link: bool = False) -> int:
 def locate_within(root: int, path: str | bytes) -> int:
     """An `O_PATH` descriptor for `path`, resolved as if `root` were the root."""
     return _locate(root, path, 0, _NO_MAGIC_LINKS)
+
+
+def birth_time(path: str) -> int:
+    """When a file was made, in nanoseconds. 0 if it has gone, or its filesystem does not say."""
+    found = ctypes.create_string_buffer(_STATX.size)
+    try:
+        syscall("statx", _HERE, os.fsencode(path), 0, _BIRTH_TIME, ctypes.addressof(found))
+    except OSError:
+        return 0
+    fields, seconds, nanoseconds = _STATX.unpack(found)
+    return seconds * 1_000_000_000 + nanoseconds if fields & _BIRTH_TIME else 0
 
 
 def have_changed(folder_times: list[tuple[str, int]]) -> bool:

@@ -352,7 +352,7 @@ class Cell:
 
     @property
     def has_outdated_rules(self) -> bool:
-        """At the landlock level, whether a folder that the rules name, or list the entries of, has changed."""
+        """At the landlock level, whether a folder that the rules depend on has changed."""
         return have_changed(self._folder_times)
 
     async def _until_ready(self) -> None:

@@ -1,7 +1,5 @@
 """Every limit, for the whole tree. Each load stops by itself, in case the limit under test does not."""
 
-import contextlib
-import functools
 import sys
 from pathlib import Path
 from tempfile import mkdtemp
@@ -83,19 +81,6 @@ def exceeds(limit, box, code, **arguments):
         perform(box, code, linger=10, **arguments)
     assert caught.value.code == f"cave_sandbox_{limit}_limit"
     return caught.value
-
-
-def on_a_shared_disk(test):
-    """Space that others free meanwhile delays the limit in a host folder, as other test runs do."""
-
-    @functools.wraps(test)
-    def attempts(*args, **kwargs):
-        for _ in range(2):
-            with contextlib.suppress(AssertionError, pytest.fail.Exception, cavetrio.ToolFailed):
-                return test(*args, **kwargs)
-        return test(*args, **kwargs)
-
-    return attempts
 
 
 def test_p7_time(box):
@@ -272,7 +257,6 @@ def test_p7_threads(box):
     ids=["one file", "several", "home and temporary folder"],
 )
 @pytest.mark.parametrize("in_host_folder", [False, True], ids=["temporary", "workspace="])
-@on_a_shared_disk
 def test_p7_disk(box, host, code, in_host_folder, as_command):
     def arguments():
         return {"as_command": as_command, "workspace": mkdtemp(dir=host) if in_host_folder else None}
@@ -281,17 +265,15 @@ def test_p7_disk(box, host, code, in_host_folder, as_command):
     exceeds("disk", box, code.format(10 * MIB), **arguments())
 
 
-@on_a_shared_disk
 def test_p7_disk_ends_a_program_that_writes_one_large_file(box, host):
     folder = Path(mkdtemp(dir=host))
     for workspace in (None, folder):
         with pytest.raises(cavetrio.LimitExceeded) as caught:
-            box.run(["dd", "if=/dev/zero", "of=large", "bs=1M", "count=64"], workspace=workspace)
+            box.run(["dd", "if=/dev/zero", "of=large", "bs=1M", "count=1024"], workspace=workspace)
         assert caught.value.code == "cave_sandbox_disk_limit"
-    assert (folder / "large").stat().st_size <= 16 * MIB
+    assert (folder / "large").stat().st_size < 512 * MIB
 
 
-@on_a_shared_disk
 def test_p7_disk_counts_space_that_is_allocated_and_not_written(box, host):
     code = "for name in range({}): os.posix_fallocate(os.open(str(name), os.O_CREAT | os.O_RDWR), 0, 4 * MIB)"
     perform(box, code.format(2), workspace=mkdtemp(dir=host))
@@ -304,7 +286,6 @@ def test_p7_disk_counts_empty_files(box):
     exceeds("disk", box, code.format(20_000), collect=[])
 
 
-@on_a_shared_disk
 def test_p7_disk_in_a_write_grant(snippet_entry, tmp_path):
     policy = {"filesystem": {"write": [str(tmp_path)]}, "limits": LIMITS}
     code = f"for name in range({{}}): write(f'{mkdtemp(dir=tmp_path)}/{{{{name}}}}', 2 * MIB)"

@@ -1,0 +1,100 @@
+"""How much the files in some folders have grown since a moment, with no record of them from before it."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from ..linux.paths import birth_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    Identity = tuple[int, int]  # device and inode
+
+_BLOCK = 512
+_SMALL = 4096  # bytes; a large tree's small files take no entry each
+
+
+def identity(status: os.stat_result) -> Identity:
+    return status.st_dev, status.st_ino
+
+
+def space_of(status: os.stat_result) -> int:
+    """The bytes that a file takes, without its holes, or the room that is set aside beyond its end."""
+    return min(status.st_blocks * _BLOCK, status.st_size + _SMALL)
+
+
+class Baseline:
+    """The size of each older file when it was first seen. A newer one counts from nothing."""
+
+    def __init__(self, since: int) -> None:
+        self.since = since  # in nanoseconds, by the clock that stamps files
+        self.is_complete = False
+        self.seen_late = 0  # the size of older files that had already changed when they were first seen
+        self._sizes: dict[Identity, int] = {}
+
+    def growth_of(self, path: str, status: os.stat_result) -> int:
+        space, has_changed = space_of(status), status.st_ctime_ns >= self.since
+        # Asked first, as a new file can have the inode of an older one that was removed.
+        if has_changed and birth_time(path) >= self.since:
+            return space
+        if (before := self._sizes.get(identity(status))) is not None:
+            return max(space - before, 0)
+        if self.is_complete:
+            return max(space - _SMALL, 0)
+        if has_changed or space > _SMALL:
+            self._sizes[identity(status)] = space
+        self.seen_late += space if has_changed else 0
+        return 0
+
+
+class Survey:
+    """One walk through the folders, which can be made a little at a time."""
+
+    def __init__(self, baseline: Baseline, roots: list[str], likely: list[str]) -> None:
+        """`likely` are folders among them to look in first."""
+        self.grown: dict[Identity, tuple[str, int]] = {}  # each file's path and growth
+        self.has_gaps = False  # a folder was locked, moved or too deep, so files may have been missed
+        self._baseline = baseline
+        self._visited: set[Identity] = set()
+        # The folders still to visit. A new file changes its folder, so the unchanged ones come last.
+        self._changed: list[str] = []
+        self._unchanged: list[str] = []
+        self.steps = self._walk(roots, likely)
+
+    def _walk(self, roots: list[str], likely: list[str]) -> Iterator[None]:
+        self._changed += [*roots, *likely]
+        while self._changed or self._unchanged:
+            path = (self._changed or self._unchanged).pop()
+            try:
+                yield from self._visit(path)
+            except OSError:
+                self.has_gaps |= path not in likely
+            yield
+
+    def _visit(self, path: str) -> Iterator[None]:
+        status = os.stat(path)
+        if identity(status) in self._visited:
+            return
+        self._visited.add(identity(status))
+        self._count(path, status)
+        if not stat.S_ISDIR(status.st_mode):
+            return  # a grant of one file
+        with os.scandir(path) as entries:
+            for entry in entries:
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                if stat.S_ISDIR(status.st_mode):
+                    has_changed = status.st_ctime_ns >= self._baseline.since
+                    (self._changed if has_changed else self._unchanged).append(entry.path)
+                elif stat.S_ISREG(status.st_mode):
+                    self._count(entry.path, status)
+                yield
+
+    def _count(self, path: str, status: os.stat_result) -> None:
+        if growth := self._baseline.growth_of(path, status):
+            self.grown[identity(status)] = path, growth
