@@ -7,6 +7,7 @@ import signal
 import sys
 from typing import Any
 
+import attrs
 import click
 import trio
 
@@ -77,7 +78,8 @@ def run(
                     async for event in events:
                         if event.kind in ("stdout", "stderr") and not as_json:
                             await _pass_on(event)
-                    return await events.cancel()
+                    result = await events.cancel()
+        return attrs.evolve(result, masked=("stdout", *result.masked)) if streams.has_masked else result
 
     def explain_failure() -> None:
         if not (as_json or workspace or cwd) and (name := _file_left_behind(command)):

@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Self
 
 from ..linux.processes import read_proc
 from ..supervisor.job import Job
-from ..supervisor.transcript import redactor_for
+from ..supervisor.transcript import masker_for
 from ..wire import packets
 
 if TYPE_CHECKING:
-    from ..egress import Redactor
+    from ..egress.redact import RedactingStream
 
 _CHUNK = 1 << 16
 _CTRL_C = b"\x03"
@@ -48,8 +48,7 @@ def _copy(source: int, target: int, on_data: Callable[[bytes], object] = len) ->
             write_all(target, data)
 
 
-def _copy_masked(source: int, target: int, redactor: Redactor) -> None:
-    stream = redactor.stream()
+def _copy_masked(source: int, target: int, stream: RedactingStream) -> None:
     with suppress(OSError):
         try:
             while True:
@@ -81,6 +80,12 @@ class Streams:
         self._passes_output = passes_output
         self._undo = ExitStack()
         self._master: int | None = None
+        self._filter: RedactingStream | None = None
+
+    @property
+    def has_masked(self) -> bool:
+        """Whether a secret was masked on the terminal, whose output is no part of the result."""
+        return self._filter is not None and self._filter.has_masked
 
     def attach(self, job: Job) -> Job:
         """See `worker.commands` for the other end."""
@@ -114,17 +119,19 @@ class Streams:
     def _attach_terminal(self, job: Job) -> None:
         job.request["env"].setdefault("TERM", os.environ.get("TERM", "dumb"))
         self._modes = termios.tcgetattr(0)
+        if masker := masker_for(job):
+            self._filter = masker.messages.stream()
         ours, theirs = socket.socketpair()
         previous = signal.signal(signal.SIGWINCH, lambda *_: self._copy_size())
         # Dropping unread input also drops what the terminal answered to the command's escape sequences.
         self._undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, self._modes)
         self._undo.callback(signal.signal, signal.SIGWINCH, previous)
-        self._undo.callback(_in_background(lambda: self._serve_terminal(ours, redactor_for(job))).join, 5)
+        self._undo.callback(_in_background(lambda: self._serve_terminal(ours)).join, 5)
         self._undo.enter_context(theirs)
         job.descriptors = [theirs.fileno()]
         job.request["terminal"] = [stream for stream in (0, 1, 2) if os.isatty(stream)]
 
-    def _serve_terminal(self, link: socket.socket, redactor: Redactor | None) -> None:
+    def _serve_terminal(self, link: socket.socket) -> None:
         with link:
             try:
                 _, (master,) = packets.receive_bytes(link, 1)
@@ -136,8 +143,8 @@ class Streams:
             tty.setraw(0, termios.TCSANOW)
             link.send(b"+")
         _in_background(lambda: _copy(0, master, self._notice_interrupt))
-        if redactor:
-            _copy_masked(master, 1, redactor)
+        if self._filter:
+            _copy_masked(master, 1, self._filter)
         else:
             _copy(master, 1)
 

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import re
+
 import h11
 import trio
 
 from . import limits
+from .credentials import Headers
 from .peer import Peer
+
+_UNFINISHED_LINE = re.compile(rb"[!-~][^\n]*")
+_PATH_AND_QUERY = re.compile(rb"[!-~]+ (?P<target>(?:(?i:https?)://[!-.0->@-~]*)?[/?][!-~\x80-\xff]*) ")
+_BEYOND_ASCII = bytes.maketrans(bytes(range(128, 256)), b"_" * 128)
+
+
+def make_request(method: bytes, target: bytes, headers: Headers, version: bytes = b"1.1") -> h11.Request:
+    """A request whose target may go beyond ASCII. h11 refuses that, though curl sends `?q=café` so."""
+    stand_in = target.translate(_BEYOND_ASCII)
+    request = h11.Request(method=method, target=stand_in, headers=headers, http_version=version)
+    object.__setattr__(request, "target", target)
+    return request
 
 
 class Channel:
     def __init__(self, role: type[h11.CLIENT | h11.SERVER], peer: Peer, stream: trio.abc.Stream) -> None:
-        self.http = h11.Connection(role, max_incomplete_event_size=limits.HEAD_BYTES - 1)
+        self.http = _connection(role)
         self.peer = peer
         self.stream = stream
         self.is_tls = stream is not peer
@@ -29,9 +44,26 @@ class Channel:
             await self.read()
         return event
 
+    async def next_request(self) -> h11.Request | None:
+        """None if the client has finished."""
+        while _UNFINISHED_LINE.fullmatch(data := self.http.trailing_data[0]):
+            if len(data) >= limits.HEAD_BYTES or not await self.read():
+                break
+        line = _PATH_AND_QUERY.match(data)
+        target = line["target"] if line and not line["target"].isascii() else None
+        if target:
+            # Between requests a connection holds nothing but its input, so a new one can take over.
+            self.http = _connection(h11.SERVER)
+            self.http.receive_data(data.replace(target, target.translate(_BEYOND_ASCII), 1))
+        if not isinstance(event := await self.next_event(), h11.Request):
+            return None
+        if target:
+            return make_request(event.method, target, event.headers.raw_items(), event.http_version)
+        return event
+
     async def send(self, *events: h11.Event) -> None:
         try:
-            if data := b"".join([self.http.send(event) or b"" for event in events]):
+            if data := b"".join([_in_order(event, self.http.send(event) or b"") for event in events]):
                 await self.stream.send_all(data)
         except BaseException:
             self.http.send_failed()  # or the next request, credential and all, could end this one's body
@@ -44,3 +76,18 @@ class Channel:
         self.http.start_next_cycle()
         self.is_reused = True
         return True
+
+
+def _connection(role: type[h11.CLIENT | h11.SERVER]) -> h11.Connection:
+    return h11.Connection(role, max_incomplete_event_size=limits.HEAD_BYTES - 1)
+
+
+def _in_order(event: h11.Event, written: bytes) -> bytes:
+    """What h11 wrote, with the headers as they were given. It moves Host and Transfer-Encoding."""
+    if not isinstance(event, h11.Request | h11.Response):
+        return written
+    first, *lines = written.removesuffix(b"\r\n\r\n").split(b"\r\n")
+    given = [b"%b: %b" % header for header in event.headers.raw_items()]
+    if sorted(map(bytes.lower, given)) != sorted(map(bytes.lower, lines)):
+        return written  # h11 had to change how the message or the connection ends
+    return b"\r\n".join([first, *given, b"", b""])

@@ -10,17 +10,23 @@ import h11
 import trio
 
 from . import limits
-from .channel import Channel
-from .credentials import holds_placeholder, inject
+from .channel import Channel, make_request
+from .credentials import holds_placeholder, inject, with_header
 from .dial import Route
 from .exchange import Exchange, Hangup, malformed
 from .peer import Peer
+from .redact import is_short
 from .refusal import CONNECTION_ERRORS, Denial, Refusal
-from .rules import Site, Target, check_request, end_to_end, read_target, tokens, without
+from .rules import Site, Target, check_request, end_to_end, read_target, tokens
 from .scrub import ask_uncompressed
 
 if TYPE_CHECKING:
     from .proxy import CallEgress
+
+_TOO_SHORT = (
+    "%s is too short to hide, so it is not sent; use 8 characters or more (16 for a plain word or number),"
+    ' or for Basic pass USER:PASSWORD with format: "Basic {}", or give it to the tool with expose: true'
+)
 
 
 class Conversation:
@@ -49,7 +55,7 @@ class Conversation:
                     if request.method == b"CONNECT" and not self._only_site:
                         peer = self._client.peer
                         peer.unread = self._client.http.trailing_data[0] + peer.unread
-                        return request.target.decode()
+                        return request.target.decode("latin-1")
                     await self._forward(request)
                     if not self._client.start_next():
                         break
@@ -73,13 +79,11 @@ class Conversation:
                 return None
         with trio.move_on_after(limits.HEAD_TIME):
             try:
-                event = await client.next_event()
+                request = await client.next_request()
             except h11.RemoteProtocolError as error:
                 raise malformed(error) from None
-            if not isinstance(event, h11.Request):
-                return None
-            self._method = event.method
-            return event
+            self._method = request.method if request else b""
+            return request
         raise Refusal(408, f"the request's head took more than {limits.HEAD_TIME:g} seconds")
 
     async def _forward(self, request: h11.Request) -> None:
@@ -95,30 +99,38 @@ class Conversation:
         redactor = self._call.redactor_for(route)
         outgoing = self._rewrite(request, target, route, redacted=redactor is not None)
         server = await self._connect(target, route)
-        await Exchange(self._client, server, route, redactor).run(outgoing)
+        exchange = Exchange(
+            self._client, server, route, redactor, self._call.note_masking, self._is_tunnel(route)
+        )
+        await exchange.run(outgoing)
         if not server.start_next():
             self._drop_server()
+
+    def _is_tunnel(self, route: Route) -> bool:
+        return self._only_site is not None and not route.forwarded
 
     def _rewrite(self, request: h11.Request, target: Target, route: Route, redacted: bool) -> h11.Request:
         headers = request.headers.raw_items()
         protocols = tokens(headers, b"upgrade") if request.http_version == b"1.1" else []
         # After any other upgrade, such as to HTTP/2, further requests would pass unread.
         upgrade = protocols == [b"websocket"] or (bool(protocols) and not route.is_limited and not redacted)
-        headers = without(end_to_end(headers, upgrade=upgrade), b"host")
+        headers = end_to_end(headers, upgrade=upgrade, tunnelled=self._is_tunnel(route))
         if redacted:
             headers = ask_uncompressed(headers)
         credentials = self._call.credentials_for(route.host)
         if target.site.tls:
+            # Masking or refusing an answer that held it by chance would show the tool what it is.
+            if short := [each.name for each in credentials if is_short(self._call.secrets[each.name])]:
+                raise Denial(str(route), _TOO_SHORT % short[0], kind="credential")
             headers = inject(headers, credentials, self._call.secrets)
         elif sent := [each.name for each in credentials if holds_placeholder(headers, each)]:
             raise Denial(str(route), f"{sent[0]} is sent only over TLS; use https://", kind="credential")
         path = target.path
         if route.upstream and route.forwarded:
-            path = f"http://{route}{path.removeprefix('*')}"
+            path = f"http://{route}".encode() + path.removeprefix(b"*")
             if route.upstream.token:
                 headers.append((b"Proxy-Authorization", f"Basic {route.upstream.token}".encode()))
-        host = (b"Host", target.authority.encode())
-        return h11.Request(method=request.method, target=path, headers=[host, *headers])
+        return make_request(request.method, path, with_header(headers, b"Host", target.authority.encode()))
 
     async def _connect(self, target: Target, route: Route) -> Channel:
         # A server with something to say between requests has hung up, or is out of step.

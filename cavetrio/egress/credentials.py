@@ -72,8 +72,17 @@ def inject(headers: Headers, credentials: Sequence[Credential], secrets: Mapping
             value = _basic(chosen.format[6:].replace("{}", secrets[chosen.name]).encode())
         else:
             value = chosen.format.replace("{}", secrets[chosen.name]).encode()
-        headers = [*(each for each in headers if each[0].lower() != header), (chosen.header.encode(), value)]
+        headers = with_header(headers, chosen.header.encode(), value)
     return headers
+
+
+def with_header(headers: Headers, name: bytes, value: bytes) -> Headers:
+    """Sets a header, in the place and the letter case of the first that has this name."""
+    at = next((at for at, each in enumerate(headers) if each[0].lower() == name.lower()), None)
+    if at is None:
+        return [*headers, (name, value)]
+    rest = (each for each in headers[at:] if each[0].lower() != name.lower())
+    return [*headers[:at], (headers[at][0], value), *rest]
 
 
 def _fill(text: bytes, credentials: Iterable[Credential], secrets: Mapping[str, str]) -> bytes:

@@ -10,15 +10,15 @@ import h11
 import trio
 
 from . import limits
-from .channel import Channel
-from .credentials import Headers
+from .channel import Channel, make_request
+from .credentials import Headers, with_header
 from .dial import Route
 from .peer import CHUNK
 from .ranges import Window
 from .redact import Redactor
 from .refusal import CONNECTION_ERRORS, Refusal
-from .rules import end_to_end, without
-from .scrub import BodyScrubber, WebSocketScrubber, scrub_headers
+from .rules import check_trailers, end_to_end, without
+from .scrub import WebSocketScrubber, scrub_headers, scrubber_for
 from .upstream import refused_by_upstream
 
 _CHUNKS_A_TURN = 64  # one read can hold thousands, and other calls must not wait for them all
@@ -35,7 +35,17 @@ def malformed(error: h11.RemoteProtocolError) -> Refusal:
 
 
 class Exchange:
-    def __init__(self, client: Channel, server: Channel, route: Route, redactor: Redactor | None) -> None:
+    def __init__(
+        self,
+        client: Channel,
+        server: Channel,
+        route: Route,
+        redactor: Redactor | None,
+        note_masking: Callable[[], None],
+        tunnelled: bool,
+    ) -> None:
+        self._note_masking = note_masking
+        self._tunnelled = tunnelled
         self._client = client
         self._server = server
         self._route = route
@@ -49,7 +59,7 @@ class Exchange:
     async def run(self, request: h11.Request) -> None:
         if self._redactor:
             self._window = Window(request.method, request.headers.raw_items(), self._redactor.longest)
-            request = h11.Request(method=request.method, target=request.target, headers=self._window.headers)
+            request = make_request(request.method, request.target, self._window.headers)
         self._note_progress()
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -110,7 +120,8 @@ class Exchange:
         except h11.RemoteProtocolError as error:
             raise malformed(error) from None
         if isinstance(event, h11.EndOfMessage):
-            yield h11.EndOfMessage()  # without trailers, which some servers merge into the checked headers
+            check_trailers(event)
+            yield event
 
     async def _download(self) -> None:
         for _ in range(limits.INTERIM_RESPONSES):
@@ -123,7 +134,10 @@ class Exchange:
             if switching and self._client.http.their_state is h11.SEND_BODY:
                 raise Refusal(502, f"{self._route} switched protocols in the middle of the request")
             if self._client.http.their_http_version != b"1.0":
-                await self._send_head(response, end_to_end(response.headers.raw_items(), upgrade=switching))
+                headers = end_to_end(
+                    response.headers.raw_items(), upgrade=switching, tunnelled=self._tunnelled
+                )
+                await self._send_head(response, headers)
             if switching:
                 return self._end(None)
         raise Refusal(502, f"{self._route} sent more than {limits.INTERIM_RESPONSES} interim responses")
@@ -131,9 +145,9 @@ class Exchange:
     async def _download_final(self, response: h11.Response) -> None:
         if response.status_code == 407 and self._route.forwarded:
             raise refused_by_upstream(str(self._route), "407")
-        headers = end_to_end(response.headers.raw_items(), upgrade=False)
+        headers = end_to_end(response.headers.raw_items(), upgrade=False, tunnelled=self._tunnelled)
         if self._client.http.their_state is h11.SEND_BODY:
-            headers.append((b"Connection", b"close"))  # the rest of the request may never come
+            headers = with_header(headers, b"Connection", b"close")  # the rest of the request may never come
         names = {name for name, _ in response.headers}
         if b"transfer-encoding" in names:
             headers = without(headers, b"content-length")
@@ -145,30 +159,59 @@ class Exchange:
             status, headers = self._window.narrow(response.status_code, headers)
             if status != response.status_code:
                 response = h11.Response(status_code=status, headers=[])
-        scrubber = BodyScrubber(headers, self._redactor) if self._redactor else None
-        await self._send_head(response, scrubber.headers if scrubber else headers)
-        while isinstance(event := await self._from_server(), h11.Data):
-            for piece in scrubber.feed(bytes(event.data)) if scrubber else [event.data]:
-                await self._send_body(piece)
-                await trio.lowlevel.checkpoint()  # one read can hold thousands of chunks, or a bomb
-        assert isinstance(event, h11.EndOfMessage)
+        if self._redactor:
+            event = await self._carry_scrubbed(response, headers, self._redactor)
+        else:
+            await self._send_head(response, headers)
+            event = await self._carry_body(self._send_body)
         self._client.may_be_cut_short = self._server.is_tls and self._server.peer.has_ended
-        if scrubber:
-            await self._send_body(scrubber.finish())
         is_chunked = any(name.lower() == b"transfer-encoding" for name, _ in headers)
         has_trailers = is_chunked and self._client.http.their_http_version != b"1.0"
         trailers = event.headers.raw_items() if has_trailers else []
         await self._client.send(h11.EndOfMessage(headers=self._scrubbed(trailers)))
 
+    async def _carry_body(self, send: Callable[[bytes], Awaitable[None]]) -> h11.EndOfMessage:
+        while isinstance(event := await self._from_server(), h11.Data):
+            await send(bytes(event.data))
+            await trio.lowlevel.checkpoint()  # one read can hold thousands of chunks
+        assert isinstance(event, h11.EndOfMessage)
+        return event
+
+    async def _carry_scrubbed(
+        self, response: h11.Response, headers: Headers, redactor: Redactor
+    ) -> h11.EndOfMessage:
+        """Sends the head and the body without the secrets. The scrubber says when the head may go."""
+        scrubber = scrubber_for(headers, redactor, str(self._route))
+
+        async def send(piece: bytes) -> None:
+            if scrubber.has_masked:
+                self._note_masking()
+            if scrubber.headers is not None and self._client.http.our_state is h11.SEND_RESPONSE:
+                await self._send_head(response, scrubber.headers)
+            await self._send_body(piece)
+
+        async def scrub(data: bytes) -> None:
+            for piece in scrubber.feed(data):
+                await send(piece)
+                await trio.lowlevel.checkpoint()  # the data may be a bomb
+
+        await send(b"")
+        end = await self._carry_body(scrub)
+        await send(scrubber.finish())
+        return end
+
     async def _send_head(self, response: h11.Response | h11.InformationalResponse, headers: Headers) -> None:
-        reason = self._redactor.redact(response.reason) if self._redactor else response.reason
+        [(_, reason)] = self._scrubbed([(b"", response.reason)])
         head = type(response)(
             status_code=response.status_code, reason=reason, headers=self._scrubbed(headers)
         )
         await self._client.send(head)
 
     def _scrubbed(self, headers: Headers) -> Headers:
-        return scrub_headers(headers, self._redactor) if self._redactor else headers
+        scrubbed = scrub_headers(headers, self._redactor) if self._redactor else headers
+        if scrubbed != headers:
+            self._note_masking()
+        return scrubbed
 
     async def _send_body(self, data: bytes) -> None:
         if data := self._window.cut(data) if self._window else data:  # an empty chunk would end the body
@@ -191,6 +234,8 @@ class Exchange:
             data = source.http.trailing_data[0] or await source.stream.receive_some(CHUNK)
             while data:
                 for piece in scrubber.feed(bytes(data)) if scrubber else [data]:
+                    if scrubber and scrubber.has_masked:
+                        self._note_masking()
                     await sink.stream.send_all(piece)
                     await trio.lowlevel.checkpoint()
                 data = await source.stream.receive_some(CHUNK)

@@ -7,6 +7,7 @@ NAMES = 4096
 
 HEAD_BYTES = 64 << 10  # an HTTP head, or a TLS hello
 INTERIM_RESPONSES = 100
+HELD_BYTES = 1 << 20  # of a compressed body, while it is searched for secrets
 
 HEAD_TIME = 30.0  # from the first byte of a head or hello to its last
 CONNECT_TIME = 30.0

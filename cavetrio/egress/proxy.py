@@ -19,7 +19,7 @@ from .dial import Dialer, Route, limits_requests, not_listed
 from .dns import StandIns
 from .hello import ACCESS_DENIED_ALERT
 from .peer import Peer
-from .redact import Redactor
+from .redact import Redactor, is_short
 from .refusal import CONNECTION_ERRORS, Denial, Refusal
 from .relay import relay
 from .trust import Trust
@@ -71,6 +71,7 @@ class CallEgress:
     """One call's connections and names.
 
     `secrets` comes from `resolve_secrets`. `on_denial` gets a kind, a target and a hint in the tool's words.
+    `note_masking` is called when a secret has been masked in an answer.
     """
 
     def __init__(
@@ -79,8 +80,10 @@ class CallEgress:
         secrets: Mapping[str, str],
         on_denial: Callable[[str, str, str], None],
         on_connection: Callable[[str, int], None],
+        note_masking: Callable[[], None] = lambda: None,
     ) -> None:
         self.secrets = secrets
+        self.note_masking = note_masking
         self.trust = egress.trust
         self.dialer = Dialer(egress.destinations, egress.upstream, on_connection)
         self._credentials = egress.credentials
@@ -206,13 +209,17 @@ class CallEgress:
         return [each for each in self._credentials if each.host and host_matches(each.host, host)]
 
     def redactor_for(self, route: Route) -> Redactor | None:
-        """What masks the secrets that the worker must not see, if answers on this route could hold any."""
+        """What masks the secrets that the worker must not see. None where no secret is sent.
+
+        It does not matter whether this request carries one, since a server can repeat an earlier request's.
+        """
         token = route.upstream.token if route.upstream and route.forwarded else None
-        if not (token or route.is_limited or self.credentials_for(route.host)):
+        if not (token or self.credentials_for(route.host)):
             return None
         if token not in self._redactors:
             hidden = [self.secrets[each.name] for each in self._credentials if not each.expose]
-            self._redactors[token] = Redactor([*hidden, token or ""])
+            sent = [secret for secret in hidden if not is_short(secret)]
+            self._redactors[token] = Redactor([*sent, token or ""])
         return self._redactors[token] if self._redactors[token].forms else None
 
     def report(self, refusal: Refusal) -> None:

@@ -40,8 +40,10 @@ class Window:
                 self._asked, wider = (-suffix, math.inf), f"-{suffix + margin}"
             else:
                 return
-            names = (name for name, _ in headers if name.lower() in _RANGE_HEADERS)
-            self.headers += [(name, f"bytes={wider}".encode()) for name in names]
+            self.headers = [
+                (name, f"bytes={wider}".encode() if name.lower() in _RANGE_HEADERS else value)
+                for name, value in headers
+            ]
 
     def narrow(self, status: int, headers: Headers) -> tuple[int, Headers]:
         """The status and the headers that go with what `cut` leaves."""

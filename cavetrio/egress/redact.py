@@ -5,31 +5,52 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import quote, quote_plus
 
 _WORD_BYTES = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+/=%.~_-\\"
 _SHORTEST_ENCODED = 6  # the base64 of anything shorter turns up by chance
+_SHORTEST_SECRET = 8
+_SHORTEST_WORD_OR_NUMBER = 16
+# Accented, Greek and Cyrillic letters take two bytes in UTF-8. Quotation marks and dashes take three.
+_ON_ITS_OWN = rb"%(form)b(?<!\w%(form)b)(?<![\xc3-\xdf][\x80-\xbf]%(form)b)(?=[^\w\xc3-\xdf])"
+
+
+def is_short(secret: str) -> bool:
+    """Whether it could occur by chance, as `test`, `postgres` or `20240101` could."""
+    is_word = secret.isalpha() and (secret.islower() or secret.isupper() or secret.istitle())
+    return len(secret) < (_SHORTEST_WORD_OR_NUMBER if is_word or secret.isdigit() else _SHORTEST_SECRET)
 
 
 class Redactor:
     """Overwrites each value, as it is or in a common encoding, with `*`.
 
-    The length never changes, so a Content-Length or another length prefix stays true.
+    Each of `words` is overwritten only where it is a whole word, and only before the first NUL byte, which
+    shows that the data is not text. The length never changes, so a Content-Length stays true.
     """
 
-    def __init__(self, values: Iterable[str]) -> None:
-        self.forms = frozenset(form for value in values if value for form in _forms(value))
+    def __init__(self, values: Iterable[str], words: Sequence[str] = ()) -> None:
+        values = [value for value in values if value]
+        texts = {text for value in values for text in (*_escapes(value), value.lower())}
+        self.forms = _to_bytes(texts.union(*map(_encodings, [*values, *words])))
+        self.words = {
+            form: re.compile(_ON_ITS_OWN % {b"form": re.escape(form)})
+            for word in words
+            for form in _to_bytes(_escapes(word))
+        }
         self.longest = max(map(len, self.forms), default=0)
 
     def redact(self, data: bytes) -> bytes:
+        if self.words:
+            stream = self.stream()
+            return stream.feed(data) + stream.flush()
         return _mask(self.forms, data, data)
 
     def redact_text(self, text: str) -> str:
         return self.redact(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
 
     def stream(self, *, whole_words: bool = False) -> RedactingStream:
-        return RedactingStream(self.forms, self.longest if whole_words else 0)
+        return RedactingStream(self.forms, self.words, self.longest if whole_words else 0)
 
 
 class RedactingStream:
@@ -39,24 +60,50 @@ class RedactingStream:
     guesses echoed would learn the secret a letter at a time, from which of them are held back.
     """
 
-    def __init__(self, forms: frozenset[bytes], longest_word: int) -> None:
+    def __init__(
+        self, forms: frozenset[bytes], words: Mapping[bytes, re.Pattern[bytes]], longest_word: int
+    ) -> None:
         self._forms = forms
+        self._words = words
         self._longest_word = longest_word
         self._held = self._held_masked = b""
+        self._before = b""  # the two bytes before those held, which show whether a word starts there
+        self.has_masked = False
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def feed(self, chunk: bytes) -> bytes:
         data = self._held + chunk
-        masked = _mask(self._forms, data, self._held_masked + chunk)
+        masked = self._mask_words(data, _mask(self._forms, data, self._held_masked + chunk))
         cut = max(len(data.rstrip(_WORD_BYTES)), len(data) - self._longest_word)
-        for form in self._forms:
+        for form in (*self._forms, *(word + b" " for word in self._words)):
             cut = min(cut, _unfinished_at(form, data))
-        self._held, self._held_masked = data[cut:], masked[cut:]
-        return masked[:cut]
+        return self._release(data, masked, cut)
 
     def flush(self) -> bytes:
         """The rest, once the data has ended."""
-        rest, self._held, self._held_masked = self._held_masked, b"", b""
-        return rest
+        masked = self._mask_words(self._held + b" ", self._held_masked)
+        return self._release(self._held, masked, len(masked))
+
+    def _release(self, data: bytes, masked: bytes, cut: int) -> bytes:
+        self.has_masked = self.has_masked or masked != data
+        self._before = (self._before + data[max(cut - 2, 0) : cut])[-2:]
+        self._held, self._held_masked = data[cut:], masked[cut:]
+        return masked[:cut]
+
+    def _mask_words(self, data: bytes, output: bytes) -> bytes:
+        if not self._words:
+            return output
+        text, nul, _ = (self._before + data).partition(b"\0")
+        masked, offset = bytearray(output), len(self._before)
+        for word, pattern in self._words.items():
+            for match in pattern.finditer(text, offset):
+                masked[match.start() - offset : match.end() - offset] = b"*" * len(word)
+        if nul:
+            self._words = {}
+        return bytes(masked)
 
 
 def _mask(forms: frozenset[bytes], data: bytes, output: bytes) -> bytes:
@@ -77,17 +124,22 @@ def _unfinished_at(form: bytes, data: bytes) -> int:
     return len(data)
 
 
-def _forms(value: str) -> set[bytes]:
+def _to_bytes(texts: Iterable[str]) -> frozenset[bytes]:
+    return frozenset(text.encode(errors="surrogateescape") for text in texts)
+
+
+def _encodings(value: str) -> set[str]:
+    """`value` in hexadecimal and in base64."""
     raw = value.encode(errors="surrogateescape")
-    texts = _escapes(value) | {value.lower()}
-    if len(raw) >= _SHORTEST_ENCODED:
-        texts |= {raw.hex(), raw.hex().upper()}
-        for offset in range(3):
-            # In a longer text, as in Basic's user:password, these letters depend on the secret alone.
-            letters = slice((offset * 8 + 5) // 6, (offset + len(raw)) * 8 // 6)
-            for encode in (base64.b64encode, base64.urlsafe_b64encode):
-                texts |= _escapes(encode(bytes(offset) + raw)[letters].decode())
-    return {text.encode(errors="surrogateescape") for text in texts}
+    if len(raw) < _SHORTEST_ENCODED:
+        return set()
+    texts = {raw.hex(), raw.hex().upper()}
+    for offset in range(3):
+        # In a longer text, as in Basic's user:password, these letters depend on the secret alone.
+        letters = slice((offset * 8 + 5) // 6, (offset + len(raw)) * 8 // 6)
+        for encode in (base64.b64encode, base64.urlsafe_b64encode):
+            texts |= _escapes(encode(bytes(offset) + raw)[letters].decode())
+    return texts
 
 
 def _escapes(text: str) -> set[str]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+import string
 import unicodedata
 from collections.abc import Sequence
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import attrs
 import h11
@@ -27,6 +28,7 @@ _HOP_BY_HOP = {
     b"te",
     b"upgrade",
 }
+_OF_THE_CONNECTION = {b"connection", b"keep-alive", b"te"}
 _FRAMING = {b"content-length", b"transfer-encoding"}
 # Common frameworks let these stand in for the request line.
 _METHOD_OVERRIDES = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
@@ -46,14 +48,14 @@ class Site:
 class Target:
     site: Site
     authority: str  # as the client spelt it, which a signature may cover
-    path: str  # with the query
+    path: bytes  # with the query, as the client wrote it
 
 
 def read_target(request: h11.Request, site: Site | None) -> Target:
     """Where a request goes. `site` is where its connection leads; None if it was made to the proxy."""
     if {name for name, _ in request.headers} >= _FRAMING:
         raise Refusal(400, "the request has both Content-Length and Transfer-Encoding")
-    path = request.target.decode()
+    path = request.target.decode("latin-1")
     claims = [value.decode("ascii", "replace") for name, value in request.headers if name == b"host"]
     if url := _URL.fullmatch(path):
         tls = url[1].lower() == "https"
@@ -69,13 +71,13 @@ def read_target(request: h11.Request, site: Site | None) -> Target:
         if (named := read_authority(claim, site.port)) != (site.host, site.port):
             hint = f"the request names this host on a connection to {authority}; connect to the host it names"
             raise Denial(format_authority(*named), hint)
-    return Target(site, claims[0] if claims else authority, path)
+    return Target(site, claims[0] if claims else authority, path.encode("latin-1"))
 
 
 def check_request(entries: Sequence[Destination], request: h11.Request, target: Target) -> None:
     """Raises unless one entry allows both the method and the path."""
     methods = {request.method.decode()}
-    path = target.path.partition("?")[0]
+    path = quote(target.path.partition(b"?")[0], safe=string.punctuation)
     readings = _readings(path)
     for name, value in request.headers:
         name = name.replace(b"_", b"-")
@@ -92,6 +94,19 @@ def check_request(entries: Sequence[Destination], request: h11.Request, target: 
         rule = f'host: "{site.host}", port: {site.port}, methods: {json.dumps(sorted(methods))}'
         hint = f"network: {{allow: [{{{rule}, paths: {json.dumps([path])}}}]}}"
     raise Denial(f"{request.method.decode()} {format_authority(site.host, site.port)}{path}", hint)
+
+
+def check_trailers(end: h11.EndOfMessage) -> None:
+    """Raises if one could undo a check, since some servers merge trailers into the headers."""
+    for name, _ in end.headers:
+        if name.replace(b"_", b"-") in {
+            b"host",
+            *_METHOD_OVERRIDES,
+            *_PATH_OVERRIDES,
+            *_FRAMING,
+            *_HOP_BY_HOP,
+        }:
+            raise Refusal(400, f"{name.decode()} cannot be a trailer; send it as a header")
 
 
 def _allows(entry: Destination, methods: set[str], readings: tuple[str, str] | None) -> bool:
@@ -137,10 +152,16 @@ def without(headers: Headers, *names: bytes) -> Headers:
     return [(name, value) for name, value in headers if name.lower() not in names]
 
 
-def end_to_end(headers: Headers, *, upgrade: bool) -> Headers:
-    """Drops the headers that were meant for the proxy alone."""
-    dropped = (_HOP_BY_HOP | set(tokens(headers, b"connection"))) - _FRAMING
+def end_to_end(headers: Headers, *, upgrade: bool, tunnelled: bool) -> Headers:
+    """Drops the headers that were meant for the proxy alone.
+
+    In a tunnel the two ends do not know of the proxy, so their usual words about the connection pass.
+    """
+    options = set(tokens(headers, b"connection"))
+    dropped = (_HOP_BY_HOP | options) - _FRAMING
     if upgrade:
         dropped.remove(b"upgrade")
-    kept = [(name, value) for name, value in headers if name.lower() not in dropped]
+    if tunnelled and options - {b"close", b"keep-alive", b"te"} == ({b"upgrade"} if upgrade else set()):
+        return without(headers, *dropped - _OF_THE_CONNECTION)
+    kept = without(headers, *dropped)
     return [*kept, (b"Connection", b"Upgrade")] if upgrade else kept

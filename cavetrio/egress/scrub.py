@@ -3,62 +3,50 @@
 from __future__ import annotations
 
 import struct
-import zlib
 from collections.abc import Iterator
 
-from .credentials import Headers
-from .peer import CHUNK
+from .compressed import CompressedScrubber
+from .credentials import Headers, with_header
 from .redact import Redactor
 from .refusal import Refusal
 from .rules import tokens, without
 
 _FINAL, _EXTENSION_BITS, _OPCODE, _CONTROL, _MASKED = 0x80, 0x70, 0x0F, 0x08, 0x80
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 def ask_uncompressed(headers: Headers) -> Headers:
-    kept = without(headers, b"accept-encoding", b"sec-websocket-extensions")
-    return [*kept, (b"Accept-Encoding", b"identity")]
+    """The length of a compressed answer would show how well a guess in it matches a secret in it."""
+    return with_header(without(headers, b"sec-websocket-extensions"), b"Accept-Encoding", b"identity")
 
 
 def scrub_headers(headers: Headers, redactor: Redactor) -> Headers:
     return [(redactor.redact(name), redactor.redact(value)) for name, value in headers]
 
 
-class BodyScrubber:
-    """Redacts a body, unpacking it first if the server compressed it unasked. Send `headers` with it."""
+def scrubber_for(headers: Headers, redactor: Redactor, server: str) -> PlainScrubber | CompressedScrubber:
+    """What redacts the body that follows these headers. Send its `headers` first, once they are not None."""
+    codings = [coding for coding in tokens(headers, b"content-encoding") if coding != b"identity"]
+    if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
+        raise Refusal(502, "the response is compressed in a way that cannot be searched for secrets")
+    return CompressedScrubber(headers, redactor, server) if codings else PlainScrubber(headers, redactor)
+
+
+class PlainScrubber:
+    """Redacts a body that is not compressed."""
 
     def __init__(self, headers: Headers, redactor: Redactor) -> None:
+        self.headers = headers
         self._stream = redactor.stream(whole_words=True)
-        codings = [coding for coding in tokens(headers, b"content-encoding") if coding != b"identity"]
-        if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
-            raise Refusal(502, "the response is compressed in a way that cannot be searched for secrets")
-        self._compressed = bool(codings)
-        self._inflater: zlib._Decompress | None = None
-        self.headers = without(headers, b"content-encoding", b"content-length") if codings else headers
+
+    @property
+    def has_masked(self) -> bool:
+        return self._stream.has_masked
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        return map(self._stream.feed, self._inflate(data) if self._compressed else [data])
+        yield self._stream.feed(data)
 
     def finish(self) -> bytes:
-        if self._inflater and not self._inflater.eof:
-            raise Refusal(502, "the compressed response ends early")
         return self._stream.flush()
-
-    def _inflate(self, data: bytes) -> Iterator[bytes]:
-        """In pieces, so that a small bomb takes little memory."""
-        piece = b""
-        while data or len(piece) == CHUNK:
-            if self._inflater is None or self._inflater.eof:  # gzip allows one member after another
-                if not data:
-                    return
-                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-            try:
-                piece = self._inflater.decompress(data, CHUNK)
-            except zlib.error:
-                raise Refusal(502, "the compressed response is damaged") from None
-            data = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
-            yield piece
 
 
 class WebSocketScrubber:
@@ -71,6 +59,11 @@ class WebSocketScrubber:
         self._remaining = 0  # of the current data frame
         self._opcode = 0
         self._final = False
+        self._has_masked_control = False
+
+    @property
+    def has_masked(self) -> bool:
+        return self._has_masked_control or self._stream.has_masked
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         self._buffer += data
@@ -80,7 +73,9 @@ class WebSocketScrubber:
                     return
                 first, length = header
                 if first & _CONTROL:
-                    yield _frame(first, self._redactor.redact(self._take(length)))
+                    masked = self._redactor.redact(payload := self._take(length))
+                    self._has_masked_control |= masked != payload
+                    yield _frame(first, masked)
                     continue
                 self._opcode, self._final, self._remaining = first & _OPCODE, bool(first & _FINAL), length
                 if length and not self._buffer:

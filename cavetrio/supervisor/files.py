@@ -40,8 +40,8 @@ class Workspace:
         summarise = _summarise if job.session else lambda content: (len(content), content)
         walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message, summarise)
         await in_thread(walk.run, folder, job.request["files"])
-        transcript.truncated += transcript.redact(walk.left_out)
-        files: dict[str, bytes] = transcript.redact(walk.files)
+        files, left_out = transcript.mask_files(walk.files, walk.left_out)
+        transcript.truncated += left_out
         return files
 
 

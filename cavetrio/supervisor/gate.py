@@ -41,12 +41,14 @@ class Gate:
     def _egress(self) -> CallEgress:
         from ..egress import CallEgress
 
-        return CallEgress(self.job.lane.egress, self.job.secrets, self._note_denial, self._note_connection)
+        listeners = self._note_denial, self._note_connection, self._note_masking
+        return CallEgress(self.job.lane.egress, self.job.secrets, *listeners)
+
+    def _note_masking(self) -> None:
+        self.transcript.note_masked("network")
 
     def _note_denial(self, kind: str, target: str, hint: str) -> None:
-        # Masked before it is cut, or the start of an exposed secret could be left.
-        target, hint = (text[:_LONGEST_DENIAL] for text in self.transcript.redact([target, hint]))
-        self.transcript.deny(kind, target, hint)
+        self.transcript.deny(kind, target, hint, longest=_LONGEST_DENIAL)
 
     def _note_connection(self, host: str, port: int) -> None:
         self.job.connections[host, port] = None

@@ -82,7 +82,7 @@ def complete(
         record["usage"] = attrs.asdict(usage or Usage())
         record["denials"] = [{"kind": each.kind, "target": each.target} for each in transcript.denials]
         record["connections"] = [
-            {"host": transcript.redact(host), "port": port} for host, port in job.connections
+            {"host": transcript.mask_data(host), "port": port} for host, port in job.connections
         ]
 
 

@@ -49,7 +49,8 @@ class Result:
     denials: tuple[Denial, ...] = ()
     text: str | None = None  # of a step: the repr of its last expression
     displays: tuple[dict[str, Any], ...] = ()  # of a step: MIME bundles
-    masked: tuple[str, ...] = ()  # the parts in which an exposed secret was masked
+    # Where a secret was masked: the names of fields, "error", "progress", "network", and files.
+    masked: tuple[str, ...] = ()
 
     @property
     def signal(self) -> int | None:

@@ -1,4 +1,4 @@
-"""What a call has printed and been denied so far."""
+"""What a call has printed and been denied so far, and in which parts a secret was masked."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from .job import Job
 from .result import Denial, Event
 
 if TYPE_CHECKING:
-    from ..egress import Redactor
+    from .masking import Masker
 
 Stream = Literal["stdout", "stderr"]
 _MOST_DENIALS = 100
 
 
-def redactor_for(job: Job) -> Redactor | None:
+def masker_for(job: Job) -> Masker | None:
     """What masks the secrets that this job's worker holds, if it holds any."""
     exposed = [job.secrets.get(each.name) for each in job.lane.plan.rules.credentials if each.expose]
     if not any(exposed):
         return None
-    from ..egress import Redactor
+    from .masking import Masker
 
-    return Redactor(filter(None, exposed))
+    return Masker(list(filter(None, exposed)))
 
 
 class Transcript:
@@ -34,9 +34,9 @@ class Transcript:
         self.masked: list[str] = []
         self.denials: list[Denial] = []
         self.undelivered: list[Event] = []
-        self._redactor = redactor_for(job)
-        self.has_secrets = self._redactor is not None
-        self._filters = {name: self._redactor.stream() for name in self._chunks} if self._redactor else {}
+        self._masker = masker = masker_for(job)
+        self.has_secrets = masker is not None
+        self._filters = {name: masker.messages.stream() for name in self._chunks} if masker else {}
 
     def write(self, stream: Stream, data: bytes) -> None:
         self._keep(stream, self._filters[stream].feed(data) if self._filters else data)
@@ -44,6 +44,8 @@ class Transcript:
     def _keep(self, stream: Stream, data: bytes) -> None:
         if not data:
             return
+        if self._filters and self._filters[stream].has_masked:
+            self.note_masked(stream)
         self.announce(Event(stream, data))
         room = self._room[stream]
         if len(data) > room and stream not in self.truncated:
@@ -58,8 +60,9 @@ class Transcript:
             self._keep(stream, self._filters[stream].flush())
         return b"".join(self._chunks[stream])
 
-    def deny(self, kind: str, target: str, hint: str) -> None:
-        denial = Denial(kind, self.redact(target), self.redact(hint))
+    def deny(self, kind: str, target: str, hint: str, *, longest: int | None = None) -> None:
+        # Masked before it is cut, or the start of an exposed secret could be left.
+        denial = Denial(kind, *(text[:longest] for text in self.mask_data([target, hint], "denials")))
         if denial not in self.denials and len(self.denials) < _MOST_DENIALS:
             self.denials.append(denial)
             self.announce(Event("denial", denial))
@@ -68,20 +71,44 @@ class Transcript:
         if self._is_streamed:
             self.undelivered.append(event)
 
+    def note_masked(self, *parts: str) -> None:
+        self.masked = list(dict.fromkeys([*self.masked, *parts]))
+
     def mask_reply(self, reply: dict[str, Any]) -> dict[str, Any]:
         """A worker's last frame, without the exposed secrets."""
-        return {key: each if key == "type" else self.redact(each) for key, each in reply.items()}
+        if self._masker is None:
+            return reply
+        masked = dict(reply)
+        for key, each in reply.items():
+            if key in ("message", "traceback") and isinstance(each, str):
+                masked[key] = self.redact(each, "error")
+            elif key == "displays" and isinstance(each, list):
+                masked[key] = self._noted(each, self._masker.displays(each), key)
+            elif key != "type":
+                masked[key] = self.mask_data(each, key if key in ("value", "text") else "error")
+        return masked
 
-    def redact(self, value: Any) -> Any:
-        """Mask the exposed secrets in text, bytes, or lists and dicts of them."""
-        if self._redactor is None:
-            return value
-        if isinstance(value, str):
-            return self._redactor.redact_text(value)
-        if isinstance(value, bytes):
-            return self._redactor.redact(value)
-        if isinstance(value, list):
-            return [self.redact(each) for each in value]
-        if isinstance(value, dict):
-            return {self.redact(key): self.redact(each) for key, each in value.items()}
-        return value
+    def mask_files(self, files: dict[str, bytes], left_out: list[str]) -> tuple[dict[str, bytes], list[str]]:
+        """The files, and the names of those left out. Each that changes is noted under its new name."""
+        if self._masker is None:
+            return files, left_out
+        masked, names = self._masker.data([files, left_out])
+        pairs = zip([*files, *left_out], [*masked, *names], strict=True)
+        self.note_masked(*(new for old, new in pairs if old != new or files.get(old) is not masked.get(new)))
+        return masked, names
+
+    def mask_data(self, value: Any, part: str | None = None) -> Any:
+        """JSON or bytes, without the exposed secrets that are too long to be there by chance."""
+        return self._noted(value, self._masker.data(value), part) if self._masker else value
+
+    def redact(self, message: str | None, part: str | None = None) -> Any:
+        """A message for a reader, without any exposed secret."""
+        if self._masker is None or message is None:
+            return message
+        masked = self._masker.messages.redact_text(message)
+        return message if masked == message else self._noted(message, masked, part)
+
+    def _noted(self, original: Any, masked: Any, part: str | None) -> Any:
+        if part and masked is not original:
+            self.note_masked(part)
+        return masked

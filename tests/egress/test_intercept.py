@@ -1,8 +1,6 @@
 import base64
-import gzip
 import json
 import ssl
-import zlib
 from contextlib import nullcontext
 
 import h11
@@ -223,31 +221,6 @@ async def test_secret_cannot_be_fetched_a_range_at_a_time(world):
     ]:
         assert await ask(stream, headers=[("Range", f"bytes={asked}")]) == answer, asked
     assert (await ask(stream, "/260-265"))[0] == 502
-
-
-def compressed(coding, body):
-    return b"HTTP/1.1 200 OK\r\nContent-Encoding: %s\r\nContent-Length: %d\r\n\r\n" % (
-        coding,
-        len(body),
-    ), body
-
-
-@pytest.mark.parametrize(
-    ("coding", "pack"),
-    [
-        (b"GZIP", lambda data: gzip.compress(data[:-5]) + gzip.compress(data[-5:])),
-        (b"deflate", zlib.compress),
-    ],
-)
-async def test_compressed_echo(world, coding, pack):
-    stream = await answer_from(world, *compressed(coding, pack(bytes(300_000) + RAW)))
-    assert await ask(stream) == (200, bytes(300_000) + MASK)
-
-
-async def test_unreadable_compression_fails_closed(world):
-    assert (await ask(await answer_from(world, *compressed(b"br", RAW))))[0] == 502
-    with pytest.raises(trio.BrokenResourceError):
-        await ask(await answer_from(world, *compressed(b"gzip", gzip.compress(RAW)[:-9])))
 
 
 async def test_broken_response_is_not_quoted(world):

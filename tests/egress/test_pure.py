@@ -4,6 +4,7 @@ import base64
 import html
 import json
 import posixpath
+import re
 import struct
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from cavetrio.egress.credentials import inject, placeholder
 from cavetrio.egress.dial import direct_route
 from cavetrio.egress.hello import Incomplete, server_name
 from cavetrio.egress.ranges import Window
+from cavetrio.egress.redact import is_short
 from cavetrio.egress.refusal import Denial, Refusal
 from cavetrio.egress.rules import Site, check_request, read_target
 from cavetrio.egress.scrub import WebSocketScrubber
@@ -281,7 +283,7 @@ def test_placeholder_chooses_among_credentials():
     credentials = [Credential(name, "a.test", format="Bearer {}") for name in ("A", "B")]
     for written, sent in [(placeholder("B"), b"Bearer 2"), ("mine", b"Bearer 1")]:
         headers = [(b"authorization", written.encode()), (b"AUTHORIZATION", b"again")]
-        assert inject(headers, credentials, {"A": "1", "B": "2"}) == [(b"Authorization", sent)]
+        assert inject(headers, credentials, {"A": "1", "B": "2"}) == [(b"authorization", sent)]
 
 
 @pytest.mark.parametrize("value", [None, "", "hunter2\n", "hunter2\r\nX: y", "\ufeffhunter2", b"hunter2"])
@@ -329,3 +331,18 @@ CallEgress(Egress([Destination("a.test")], [], {}), {}, print, print)
 assert not {"h11", "cryptography"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@settings(seeded, max_examples=300)
+@given(st.lists(st.sampled_from(["ab", "a", "b", " ", "é", "“", "\0"])), st.integers(1, 5))
+def test_a_short_secret_is_masked_as_a_word_of_text_however_it_is_cut(pieces, step):
+    text, nul, rest = "".join(pieces).partition("\0")
+    expected = re.sub(r"\bab\b(?!\0)", "**", text + nul) + rest
+    data, stream = "".join(pieces).encode(), Redactor([], words=["ab"]).stream()
+    output = b"".join(stream.feed(data[at : at + step]) for at in range(0, len(data), step)) + stream.flush()
+    assert (output.decode(), stream.has_masked) == (expected, output != data)
+
+
+def test_what_counts_as_short():
+    assert all(map(is_short, ["x", "hunter2", "postgres", "Administrator", "123456789012345"]))
+    assert not any(map(is_short, ["hunter22", "xKfjQpLm", "admin:admin", "correcthorsebattery", "1" * 16]))

@@ -63,8 +63,22 @@ async def test_the_server_gets_the_value_and_no_worker_ever_holds_it(world, snip
     (seen,) = site.requests
     assert (seen["authorization"], seen["x-seen"]) == (f"Bearer {KEY}", "cavetrio-KEY-placeholder")
     assert json.loads(result.value)["authorization"] == f"Bearer {MASK}"
+    assert result.masked == ("network",)
     assert holders == {KEY: False, MASK: True}
     assert KEY not in repr(result) + caplog.text
+
+
+async def test_a_value_too_short_to_hide_is_never_sent(world):
+    port = await world.listen(site := Site(), "api.test")
+    policy = keyed(entry_for(port), credentials={"KEY": {"host": "api.test", "format": "Basic {}"}})
+    command = ["curl", "-s", f"https://api.test:{port}/latest"]
+    async with cavetrio.open_sandbox(policy=policy) as box:
+        refused = await box.run(command, secrets={"KEY": "test"})
+        assert ([each.kind for each in refused.denials], site.requests) == (["credential"], [])
+        assert b"KEY is too short to hide" in refused.stdout
+        result = await box.run(command, secrets={"KEY": "admin:test"})  # as the hint says
+    assert base64.b64decode(site.requests[0]["authorization"][6:]) == b"admin:test"
+    assert json.loads(result.stdout)["target"] == "/latest"
 
 
 async def test_programs_trust_the_proxy_and_so_send_it(world):
@@ -96,11 +110,11 @@ async def test_each_calls_own_secret_goes_only_where_the_policy_says(world):
         result = await box.run(["sh", "-c", script, how], **arguments)
         assert (int(result.stdout), len(result.denials)) == (status, status != 200), how
 
-    async with cavetrio.open_sandbox(policy=policy, secrets={"KEY": "shared"}) as box:
+    async with cavetrio.open_sandbox(policy=policy, secrets={"KEY": "key-shared"}) as box:
         async with trio.open_nursery() as nursery:
             for name in ("first", "second"):
                 nursery.start_soon(
-                    partial(fetch, f"https://api.test:{port}/v1/{name}", 200, secrets={"KEY": name})
+                    partial(fetch, f"https://api.test:{port}/v1/{name}", 200, secrets={"KEY": f"key-{name}"})
                 )
         await fetch(f"https://api.test:{port}/v1/shared", 200)
         await fetch(f"-XPUT https://api.test:{port}/v1/a", 403)
@@ -109,7 +123,7 @@ async def test_each_calls_own_secret_goes_only_where_the_policy_says(world):
         await fetch(f"http://api.test:{plain}/", 403)
         await fetch(f"https://api.test:{misnamed}/", 502)
     assert sorted((each["target"], each["authorization"]) for each in site.requests) == [
-        (f"/v1/{name}", f"Bearer {name}") for name in ("first", "second", "shared")
+        (f"/v1/{name}", f"Bearer key-{name}") for name in ("first", "second", "shared")
     ]
     assert [each["authorization"] for each in bystander.requests] == ["Bearer cavetrio-KEY-placeholder"]
     assert impostor.requests == []

@@ -1,5 +1,6 @@
 """Real workers reach the test's loopback servers through the keeper and the proxy. Every name is made up."""
 
+import gzip
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 import trio
@@ -66,12 +68,12 @@ async def test_python_clients_need_no_set_up(world, snippet_entry):
     urls = [f"http://api.test:{plain}/", f"https://api.test:{tunnelled}/", f"https://keyed.test:{opened}/"]
     entries = entry_for(plain), entry_for(tunnelled), entry_for(opened, "keyed.test")
     policy = allowing(*entries, credentials={"KEY": {"host": "keyed.test"}})
-    async with cavetrio.open_sandbox(snippet_entry, policy=policy, secrets={"KEY": "hunter2"}) as box:
+    async with cavetrio.open_sandbox(snippet_entry, policy=policy, secrets={"KEY": "hunter2-key"}) as box:
         result = await snippet(box, PYTHON_CLIENTS, given={"urls": urls})
     assert "network" not in {each.kind for each in result.denials}
     assert [each["host"] for each in site.requests] == [url.split("/")[2] for url in urls for _ in range(4)]
-    assert [each.get("authorization") for each in site.requests] == [None] * 8 + ["hunter2"] * 4
-    assert [json.loads(each).get("authorization") for each in result.value] == [None] * 8 + ["*******"] * 4
+    assert [each.get("authorization") for each in site.requests] == [None] * 8 + ["hunter2-key"] * 4
+    assert [json.loads(each).get("authorization") for each in result.value] == [None] * 8 + ["*" * 11] * 4
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +106,26 @@ async def test_programs_need_no_set_up(world, published):
         ]:
             result = await box.run(["sh", "-c", script, f"https://api.test:{port}"], collect=[])
             assert (result.stdout.strip(), result.denials) == (b"fetched", ()), result.stderr
+
+
+@pytest.mark.parametrize("keyed", ["other.test", "api.test"])
+async def test_an_archive_served_as_gzip_is_downloaded_as_it_is(world, keyed):
+    archive, targets = gzip.compress(b"a member " * 99, compresslevel=1, mtime=7), []
+
+    async def serve(stream):
+        targets.append((await read_until(stream)).split()[1].decode())
+        head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %d\r\n\r\n" % len(archive)
+        await stream.send_all(head + archive)
+
+    port = await world.listen(serve, "api.test")
+    policy = allowing(entry_for(port) | {"methods": ["GET"]}, credentials={"KEY": {"host": keyed}})
+    async with cavetrio.open_sandbox(policy=policy, secrets={"KEY": "hunter2-key"}) as box:
+        url = f"https://api.test:{port}/a.tar.gz?q=café"
+        saved = await box.run(["curl", "-fsS", "-o", "a.tar.gz", url])
+        unpacked = await box.run(["curl", "-fsS", "--compressed", url])
+    assert (saved.files, saved.masked) == ({"a.tar.gz": archive}, ()), saved.stderr
+    assert unpacked.stdout == gzip.decompress(archive)
+    assert {unquote(target) for target in targets} == {"/a.tar.gz?q=café"}
 
 
 @pytest.fixture
@@ -294,7 +316,7 @@ async def test_an_upstream_proxy_and_only_the_authorities_that_the_host_trusts(w
         assert b"certificate" in (await box.run(["curl", "-sS", f"https://api.test:{stranger}/"])).stderr
     assert (result.exit_code, len(site.requests), len(heads)) == (0, 1, 1)
     assert heads[0].startswith(b"CONNECT api.invalid:443 ") and b"dXNlcjpodW50ZXIy" in heads[0]
-    assert b"hunter2" not in result.stdout
+    assert b"hunter2-key" not in result.stdout
 
 
 async def test_cancelling_mid_download_closes_the_upstream_connection(world):
