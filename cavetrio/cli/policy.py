@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -27,7 +27,7 @@ from ..policy.syscalls import explain_syscall
 from ..staging import find_interpreter, stage
 from ..wire.blueprint import Role
 from .options import json_option, root_option
-from .policy_checks import find_problems
+from .policy_checks import check_policy
 from .terminal import print_json, printable, report
 
 
@@ -70,17 +70,28 @@ def _say(line: str) -> None:
     click.echo(visible(line))
 
 
+def _count(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'s' * (len(things) > 1)}"
+
+
 @policy.command()
 @_taking_a_policy
 def check(source: str, as_json: bool) -> None:
-    """List every mistake in a policy. Exits 1 if there is one."""
-    problems = find_problems(source)
+    """List every mistake in a policy, and warn of rules that do nothing. Exits 1 if there is a mistake."""
+    problems, warnings = check_policy(source)
     if as_json:
-        print_json({"ok": not problems, "problems": [attrs.asdict(problem) for problem in problems]})
+        print_json(
+            {
+                "ok": not problems,
+                "problems": [attrs.asdict(problem) for problem in problems],
+                "warnings": [attrs.asdict(each, filter=attrs.filters.exclude("code")) for each in warnings],
+            }
+        )
     else:
-        for problem in problems:
+        for problem in [*problems, *(attrs.evolve(w, message=f"warning: {w.message}") for w in warnings)]:
             click.echo(printable(f"{problem}\n"))
-        _say(f"{len(problems)} problem{'s' * (len(problems) > 1)}" if problems else f"{source}: no problems")
+        noted = f", {_count(warnings, 'warning')}" if warnings else ""
+        _say(_count(problems, "problem") if problems else f"{source}: no problems{noted}")
     sys.exit(1 if problems else 0)
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import attrs
 
 from ..errors import PolicyError
+from ..policy.idle_rules import idle_rules
 from ..policy.loader import PolicySource, read_policy
 from ..policy.model import Origin, Rule, Rules
 from ..policy.plan import compile_plan
@@ -17,7 +18,8 @@ from ..policy.syscalls import syscall_problems
 from ..staging import find_interpreter, stage
 
 
-def find_problems(source: PolicySource) -> list[Problem]:
+def check_policy(source: PolicySource) -> tuple[list[Problem], list[Problem]]:
+    """Its mistakes, and the warnings, which a policy has only once its mistakes are corrected."""
     problems = Problems()
     policy = read_policy(source, problems)
     sections = list(dict.fromkeys(policy.sections().values()))
@@ -28,7 +30,11 @@ def find_problems(source: PolicySource) -> list[Problem]:
         for root in policy.base.roots:
             _passes(partial(stage, None, roots=(root,)), [root], problems)
         _compile_each(sections, problems)
-    return problems.in_order()
+    if mistakes := problems.in_order():
+        return mistakes, []
+    for finding in idle_rules(policy):
+        problems.add(*finding)
+    return [], problems.in_order()
 
 
 def _compile_each(sections: list[Rules], problems: Problems) -> None:

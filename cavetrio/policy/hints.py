@@ -96,9 +96,14 @@ def _obstacle(plan: Plan, key: str, path: str) -> str | None:
     existing = next(each for each in lineage(path) if os.path.lexists(each))
     if existing != path and not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
         return f"no rule can grant it, because the host cannot make a folder in {existing!r}."
-    if not can_be_granted(plan.rules, key, path):
-        return f"no rule can grant it by this name. Use its real path, {os.path.realpath(path)!r}."
+    if not _compiles(plan, key, path):
+        return "no grant may lead out of a writable folder by a symlink. Use real paths, in the policy too."
     return None
+
+
+def _compiles(plan: Plan, key: str, path: str) -> bool:
+    sections = set(plan.policy.sections().values()) if plan.policy else ()
+    return all(can_be_granted(rules, key, path) for rules in sections)
 
 
 def _ceiling_of(plan: Plan) -> Rules | None:
@@ -115,7 +120,7 @@ def _may_be_within_ceiling(plan: Plan, path: str) -> bool:
 def exec_hint(plan: Plan, program: str | None) -> str:
     """For a program, or with None for a child process."""
     # Only a program that is there when the sandbox opens can be listed, and not one that a call made.
-    if program and find_program(program, ()) and can_be_granted(plan.rules, "subprocesses", program):
+    if program and find_program(program, ()) and _compiles(plan, "subprocesses", program):
         name = os.path.basename(program)
         is_on_path = os.path.realpath(program) in map(os.path.realpath, find_program(name, plan.search_path))
         hints = [propose(plan, {"subprocesses": each}) for each in [name] * is_on_path + [program]]

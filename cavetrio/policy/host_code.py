@@ -18,7 +18,7 @@ _SYSTEM = ("/etc", "/usr", "/boot", "/nix", "/snap", "/run/systemd", "/var/lib/d
 _PROJECTS_IN_SYSTEM = "/usr/src"  # where containers keep the application
 _BESIDE_PROGRAMS = ("lib", "lib64", "libexec")  # what the programs of a `bin` folder load
 _MODULE_ENDINGS = (".py", ".pyc", ".pth", ".so")
-_PACKAGE_FOLDERS: dict[str, Kind] = {"site-packages": "python", "dist-packages": "python"}
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _TOOLCHAINS: dict[str, Kind] = {"node_modules": "node", ".npm": "node", ".cargo": "rust", ".rustup": "rust"}
 
 
@@ -45,6 +45,7 @@ class HostCode:
             [
                 *(path for path in sys.path if isinstance(path, str)),
                 *(rule.value for rule in plan.rules.roots),
+                *(os.path.dirname(path) for path in plan.protected if path.endswith(".py")),
                 *([staged.root] if staged and staged.files else []),
             ]
         )
@@ -61,7 +62,7 @@ class HostCode:
 
     def kind_at(self, path: str, by_spelling: bool) -> Kind | None:
         names = path.split("/")
-        kind = self._tree_at(path) or next(filter(None, map(_PACKAGE_FOLDERS.get, names)), None)
+        kind: Kind | None = "python" if not _PACKAGE_FOLDERS.isdisjoint(names) else self._tree_at(path)
         if not kind and any(path.startswith(f"{home.rstrip('/')}/.") for home in self._homes):
             # An application that lives in such a folder keeps its data there too.
             root = nearest(path, self._searched)

@@ -128,8 +128,13 @@ def is_never_granted(path: str, key: str) -> bool:
 
 def can_be_granted(rules: Rules, key: str, path: str) -> bool:
     """Whether the rules would still compile with `path` added under this key."""
+    listed = {name: getattr(rules, name) for name in ("read", "write", "workspaces")}
+    listed[key] = (*listed.get(key, ()), Rule(path))
+    paths = _Paths(attrs.evolve(rules, write=listed["write"], workspaces=listed["workspaces"]))
     try:
-        _Paths(rules).checked(Rule(path), key)
+        for name, entries in listed.items():  # a folder that becomes writable may hold a symlink of theirs
+            for rule in entries:
+                paths.checked(rule, name)
     except PolicyError:
         return False
     return True

@@ -42,7 +42,8 @@ _DEEPER = (
 )
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
-_QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019]+)['"\u2019]""")
+_QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019`]+)['"\u2019`]""")
+_LINK_TARGET = re.compile(r"(?<=symlink )'[^']*' -> ")  # text for a new link to hold, and no path to reach
 _BARE = re.compile(r"(?<= )/[^:()]*[^\s:()](?=: | \(|$)|(?<= )[^\s:()]+(?=: | \(|$)")
 _POSSIBLE_PATH = re.compile("/[^\0\ud800-\udc7f\udd00-\udfff]{0,4095}")  # a worker may send any text
 _SHELL = re.compile(r"\S*sh: ")
@@ -104,6 +105,9 @@ def _complaints_in(lines: list[str], start: str, command: str) -> Iterator[_Comp
         if phrase is None or (phrase == ": not found" and not _SHELL.match(line)):  # as of a URL's path
             continue
         number = _PHRASES[phrase]
+        if index >= 3 and lines[index - 1] == "Caused by:":  # as Rust programs word it
+            line = f"{lines[index - 3]}: {line.strip()}"
+        line = _LINK_TARGET.sub("", line)
         names = _QUOTED.findall(line) or [name for name in _BARE.findall(line) if name.lower() not in phrase]
         # Of bare words, the others are the program's name, a line number and the like.
         for name in [name for name in names if "/" in name] or names[-1:]:

@@ -209,7 +209,8 @@ SECTION = {
         allow=some_or_only("a.org", "[::1]:80", "[::1]", {"host": "*.b.org", "methods": [], "paths": ["/*"]})
     ),
     "credentials": any_of(KEY=st.sampled_from([False, {"expose": True}, {"host": "::1", "format": "a {}"}])),
-    "env": any_of(A=st.sampled_from(["", "$B", "1.10", "true", "a\nb"])),
+    "env": any_of(A=st.sampled_from(["", "$B", "1.10", "true", "a\nb"]), only=st.just("x"))
+    | st.just({"only": {"B": "1"}}),
     "subprocesses": st.booleans() | some_or_only("git", "./x"),
     "side_effects": st.booleans(),
     "syscalls": any_of(allow=some_or_only(*SYSCALLS), deny=some(*SYSCALLS)),

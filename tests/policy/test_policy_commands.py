@@ -18,8 +18,8 @@ env: {"null": "true", NOTE: "a\\e[2J: #b \\U0001F600"}
 syscalls: {deny: [{name: fchmod, args: {1: 0o777}}]}
 credentials: {KEY: {host: a.org}}
 tools:
-  fetch: {network: {allow: [a.org]}, filesystem: {read: {only: []}}, credentials: {KEY: false}}
-  plain: {}
+  fetch: {network: {allow: [a.org]}, filesystem: {read: [], write: []}}
+  plain: {credentials: {KEY: false}}
 """
 
 
@@ -41,7 +41,7 @@ def test_check_passes_a_good_policy_and_makes_nothing():
         0,
         "p.yaml: no problems\n",
     )
-    assert json.loads(run("check coding --json").stdout) == {"ok": True, "problems": []}
+    assert json.loads(run("check coding --json").stdout) == {"ok": True, "problems": [], "warnings": []}
     assert not os.path.exists("out")
 
 

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from cavetrio.cli.policy_checks import find_problems
+from cavetrio.cli.policy_checks import check_policy
 from cavetrio.policy import load_policy
 from cavetrio.policy.ceiling import widenings
 from cavetrio.policy.keys import DOCUMENT_KEYS, KEYS
@@ -27,7 +27,7 @@ def test_every_example_passes_the_check_and_the_schema(tmp_path, text):
     (tmp_path / "app/bin/lint").touch(0o755)
     shutil.copy(EXAMPLES / "base.yaml", tmp_path / "app")
     (tmp_path / "app/policy.yaml").write_text(text)
-    assert find_problems(tmp_path / "app/policy.yaml") == []
+    assert check_policy(tmp_path / "app/policy.yaml")[0] == []
     jsonschema.validate(YAML(typ="safe").load(re.sub(r"\{(\d):", r'{"\1":', text)), json_schema())
 
 

@@ -258,3 +258,12 @@ def test_names_stay_text(project):
 def test_neither_a_call_nor_a_command(arguments):
     done = invoke(WIDE, *arguments)
     assert done.exit_code == 2 and "Give ENTRY TOOL" in done.stderr
+
+
+def test_a_folder_of_the_hosts_programs_is_not_granted_for_brevity(project, monkeypatch):
+    write_files(project, {f"{folder}/{name}": "" for folder in ("bin", "logs") for name in "abc"})
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{project}/bin")
+    code = "[open(f'{top}/{folder}/{name}', 'a').close() for folder in ('bin', 'logs') for name in 'abc']"
+    policy, notes = learn(WIDE, *calling(code))
+    assert policy["filesystem"]["write"] == ["./bin/a", "./bin/b", "./bin/c", "./logs"]
+    assert "bin/a', from which the host runs code" in notes and "logs" not in notes

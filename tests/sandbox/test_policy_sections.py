@@ -1,9 +1,13 @@
 """`side_effects`, `ceiling`, and the sections for tools, commands and sessions, on the real kernel."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from cavetrio import CallRefused, PolicyError, ToolFailed, open_sandbox_sync
-from tests.support import write_files
+from cavetrio.supervisor.setup import Options, prepare
+from tests.support import cli_here, write_files
 
 TOOLS = """
 import os
@@ -35,6 +39,41 @@ def allowed(path: str):
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(write_files(tmp_path, {"app/tools.py": TOOLS, "a/file": "a", "b/file": "b"}))
     return tmp_path
+
+
+def test_an_empty_list_in_a_section_allows_nothing(project):
+    nothing = {"filesystem": {"write": []}}
+    policy = {"filesystem": {"write": ["a"]}, "env": {"ROLE": "all"}, "commands": nothing}
+    policy["tools"] = {"sneak": nothing, "peek": {"env": {}}}
+    with open_sandbox_sync("app/tools.py", policy=policy) as box:
+        with pytest.raises(ToolFailed) as failure:
+            box.call("sneak", {"path": f"{project}/a/new"})
+        assert "tools: {sneak: {filesystem: {write: {only: [" in failure.value.hint
+        assert box.run(["touch", f"{project}/a/new"]).exit_code
+        assert not (project / "a/new").exists()
+        box.call("save", {"path": f"{project}/a/new"})
+        assert (project / "a/new").exists()
+        roles = [box.call(name, {"path": f"{project}/a/file"}).value[1] for name in ("look", "peek")]
+        assert roles == ["all", None]
+
+
+@pytest.mark.host_only
+def test_a_lock_that_read_an_empty_list_as_inherit_still_matches(project):
+    shutil.copytree(Path(__file__).with_name("empty_list_lock"), "locked")
+    options = {"policy": "locked/policy.yaml", "lock": "locked/cavetrio.lock"}
+    with open_sandbox_sync("locked/tools.py", **options) as box, pytest.raises(ToolFailed):
+        box.call("reader", {"path": f"{project}/locked/out/new"})
+    assert (
+        cli_here("build", "locked/tools.py", "--policy", options["policy"], "--output", "new.lock").exit_code
+        == 0
+    )
+    policy = Path(options["policy"])
+    policy.write_text(policy.read_text().replace("write: []", "write: [out]"))
+    with pytest.raises(PolicyError, match=r"tools\.reader\.filesystem\.write"):
+        prepare(Options("locked/tools.py", policy=policy, lock="new.lock"))
+    policy.write_text(policy.read_text().replace("a.org", "b.org"))
+    with pytest.raises(PolicyError, match=r"network\.allow"):
+        prepare(Options("locked/tools.py", **options))
 
 
 def test_without_side_effects_nothing_of_the_hosts_changes_but_by_a_tool_that_has_them(project):

@@ -1,0 +1,6 @@
+from cavetrio import tool
+
+
+@tool
+def reader(path: str) -> None:
+    open(path, "w").close()
