@@ -174,15 +174,15 @@ def network_hint(plan: Plan, hint: str) -> str:
     return fitted + (match[2] or "") if is_rule(fitted) else fitted
 
 
-def propose(plan: Plan, changes: Changes) -> str:
-    """The changes as YAML, at the top level if that works and else in the plan's section."""
+def propose(plan: Plan, changes: Changes, *, in_section: bool = False) -> str:
+    """The changes as YAML, for the top level unless that would not do, or `in_section` is set."""
     problems = Problems()
     sections = {key: _read(key, value, problems) for key, value in changes.items()}
     if mistakes := problems.in_order():
         is_path = any(key.startswith("filesystem.") for key in changes)
         return _UNSPELLABLE if is_path else f"no rule can name it, since {mistakes[0].message}."
-    is_by_role = plan.role != "tools"
-    own = {key for key in changes if key in plan.rules.overridden or (is_by_role and key in _BY_ROLE)}
+    shut_out = {*plan.rules.overridden, *(_BY_ROLE if plan.role != "tools" else ())}
+    own = {key for key in changes if in_section or key in shut_out}
     excess: list[str] = []
     for inside in (own, set(changes)) if plan.section else (set(),):
         if not (excess := _beyond_ceiling(plan, sections, inside)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
@@ -63,9 +63,11 @@ class Plan:
         """The same plan, with hints for this tool. Tools with equal rules share a plan."""
         if self.role != "tools" or self.policy is None:
             return self
-        own = self.policy.for_tool(name)
-        rules = attrs.evolve(self.rules, replaced=own.replaced, overridden=own.overridden)
-        return attrs.evolve(self, rules=rules, section=f"tools.{name}")
+        if (section := f"tools.{name}") not in self.memo:
+            own = self.policy.for_tool(name)
+            rules = attrs.evolve(self.rules, replaced=own.replaced, overridden=own.overridden)
+            self.memo[section] = attrs.evolve(self, rules=rules, section=section, memo={})
+        return cast("Plan", self.memo[section])
 
     @property
     def trees(self) -> list[tuple[str, bool]]:

@@ -15,6 +15,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -42,6 +43,7 @@ _DEEPER = (
 )
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
+_REMEMBERED = 256
 _QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019`]+)['"\u2019`]""")
 _LINK_TARGET = re.compile(r"(?<=symlink )'[^']*' -> ")  # text for a new link to hold, and no path to reach
 _BARE = re.compile(r"(?<= )/[^:()]*[^\s:()](?=: | \(|$)|(?<= )[^\s:()]+(?=: | \(|$)")
@@ -65,10 +67,18 @@ class _Complaint(NamedTuple):
 
 def plan_of(job: Job) -> Plan:
     """The job's plan, with hints for its own section of the policy."""
-    return job.lane.plan.for_tool(job.name)
+    return job.lane.plan.for_tool(job.name) if job.kind == "call" else job.lane.plan
 
 
 def from_keeper(plan: Plan, kind: str, target: str) -> Denied:
+    """A program may repeat a refused call without end, so its hint is worked out once."""
+    if "denials" not in plan.memo:
+        plan.memo["denials"] = lru_cache(_REMEMBERED)(partial(_explain_refusal, plan))
+    denied: Denied = plan.memo["denials"](kind, target)
+    return denied
+
+
+def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
     if kind == "exec":
         return kind, target, hints.exec_hint(plan, None if is_scratch(target) else target)
     if kind == "fork":
