@@ -37,6 +37,7 @@ class DiskGauge:
         self._roots: list[int] = []  # descriptors, as the host may rename or remove a folder
         weakref.finalize(self, packets.close_all, self._roots)
         self._roots.extend(os.open(folder, os.O_PATH) for folder in folders)
+        self._paths = [f"/proc/self/fd/{root}" for root in self._roots]
         self._filesystems = {os.fstat(root).st_dev: root for root in self._roots}
         # Only a filesystem on a block device is sure to count the pages that a process dirties.
         self._counts_pages = all(map(os.major, self._filesystems))
@@ -59,7 +60,8 @@ class DiskGauge:
         self._grown: dict[Identity, tuple[str, int]] = {}  # by the last walk, and among held files since
         self._unseen = self._seen_late = 0
         self._last_figures = (0, 0)
-        self._written_at_survey = 0
+        self._written_at_survey = self._written_at_detour = 0
+        self._places: set[str] = set()
 
     def has_passed(self, allowance: int, tree: list[Process], orphans_written: int) -> bool:
         if not self._roots:
@@ -80,6 +82,7 @@ class DiskGauge:
         if not self._counts_pages:
             written = max(written, _sum(growing))
         self._grown |= growing
+        self._places |= held.places
         has_gaps = held.has_gaps
         if self._unseen + _sum(growing) <= allowance and (survey := self._walk(written, allowance, held)):
             found = survey.grown | growing
@@ -110,11 +113,15 @@ class DiskGauge:
             room = allowance - self._unseen - _sum(self._grown) if self._baseline.is_complete else 0
             if since_survey <= max(room, min(self._part, allowance)):
                 return None
-            roots = [f"/proc/self/fd/{root}" for root in self._roots]
-            self._survey = Survey(self._baseline, roots, self._likely_places(held))
+            self._survey = Survey(self._baseline, self._paths)
+            self._survey.look_next_in(self._take_likely_places())
             self._written_at_survey = written
         elif min(written, self._disk_growth()) <= allowance:
             stretch = _SHORT_STRETCH
+        elif written - self._written_at_detour > allowance // 2:
+            # In a large tree, the walk may have passed the folder that is filling.
+            self._survey.look_next_in(self._take_likely_places())
+            self._written_at_detour = written
         survey, until = self._survey, time.thread_time() + stretch
         for count, _ in enumerate(survey.steps):
             if count % 64 == 0 and time.thread_time() > until:
@@ -123,10 +130,12 @@ class DiskGauge:
         self._survey, self._baseline.is_complete = None, True
         return survey
 
-    def _likely_places(self, held: HeldFiles) -> list[str]:
-        places = {*held.places, *(os.path.dirname(path) for path, _ in self._grown.values())}
-        own = tuple(folder + "/" for folder in self._folders)
-        own += tuple(f"/proc/self/fd/{root}/" for root in self._roots)
+    def _take_likely_places(self) -> list[str]:
+        """The folders where the call has lately been at work, and those where its files have grown."""
+        assert self._survey
+        places, self._places = self._places, set()
+        places |= {os.path.dirname(path) for path, _ in (self._grown | self._survey.grown).values()}
+        own = (*(folder + "/" for folder in self._folders), *(path + "/" for path in self._paths))
         return [place for place in places if (place + "/").startswith(own)]
 
     def _estimate_unseen(self, written: int) -> None:

@@ -9,7 +9,7 @@ from ..linux.paths import birth_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
 
     Identity = tuple[int, int]  # device and inode
 
@@ -53,30 +53,33 @@ class Baseline:
 class Survey:
     """One walk through the folders, which can be made a little at a time."""
 
-    def __init__(self, baseline: Baseline, roots: list[str], likely: list[str]) -> None:
-        """`likely` are folders among them to look in first."""
+    def __init__(self, baseline: Baseline, roots: list[str]) -> None:
         self.grown: dict[Identity, tuple[str, int]] = {}  # each file's path and growth
         self.has_gaps = False  # a folder was locked, moved or too deep, so files may have been missed
         self._baseline = baseline
         self._visited: set[Identity] = set()
         # The folders still to visit. A new file changes its folder, so the unchanged ones come last.
-        self._changed: list[str] = []
+        self._changed = list(roots)
         self._unchanged: list[str] = []
-        self.steps = self._walk(roots, likely)
+        self._likely: set[str] = set()
+        self.steps = self._walk()
 
-    def _walk(self, roots: list[str], likely: list[str]) -> Iterator[None]:
-        self._changed += [*roots, *likely]
-        while self._changed or self._unchanged:
-            path = (self._changed or self._unchanged).pop()
+    def look_next_in(self, folders: Iterable[str]) -> None:
+        """Visit these before the rest, even those that have been visited."""
+        self._likely.update(folders)
+
+    def _walk(self) -> Iterator[None]:
+        while pending := self._likely or self._changed or self._unchanged:
+            is_extra = pending is self._likely
             try:
-                yield from self._visit(path)
+                yield from self._visit(pending.pop(), even_again=is_extra)
             except OSError:
-                self.has_gaps |= path not in likely
+                self.has_gaps |= not is_extra
             yield
 
-    def _visit(self, path: str) -> Iterator[None]:
+    def _visit(self, path: str, *, even_again: bool) -> Iterator[None]:
         status = os.stat(path)
-        if identity(status) in self._visited:
+        if identity(status) in self._visited and not even_again:
             return
         self._visited.add(identity(status))
         self._count(path, status)
@@ -88,7 +91,7 @@ class Survey:
                     status = entry.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
-                if stat.S_ISDIR(status.st_mode):
+                if stat.S_ISDIR(status.st_mode) and identity(status) not in self._visited:
                     has_changed = status.st_ctime_ns >= self._baseline.since
                     (self._changed if has_changed else self._unchanged).append(entry.path)
                 elif stat.S_ISREG(status.st_mode):

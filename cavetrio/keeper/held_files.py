@@ -73,6 +73,6 @@ class HeldFiles:
         return removed
 
     def _add(self, path: str, name: str, status: os.stat_result) -> None:
-        if stat.S_ISREG(status.st_mode) and status.st_dev != self._ignored_device and status.st_blocks:
+        if stat.S_ISREG(status.st_mode) and status.st_dev != self._ignored_device:
             self.files[identity(status)] = path, status
             self.places.add(os.path.dirname(name))

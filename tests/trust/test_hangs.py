@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 import trio
 
 import cavetrio
+from cavetrio.supervisor import keeper
+from cavetrio.wire import packets
 from tests.support import LEVEL, running, snippet
 from tests.trust.test_kills import find
 
@@ -114,6 +117,37 @@ async def test_a_cleaner_empties_the_temporary_folder(clean, temporary, snippet_
             assert (LEVEL, error.code) == ("landlock", "cave_sandbox_session_lost")
         await use_everything()
     assert os.listdir(temporary) == []
+
+
+def test_a_cell_that_fails_with_a_message_unread_is_still_heard():
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs:
+            packets.send(ours, ("end", True))
+            packets.send(theirs, ("failed", "why"))
+        assert keeper.receive_to_the_end(ours) == (("failed", "why"), [])
+        with pytest.raises(EOFError):
+            keeper.receive_to_the_end(ours)
+
+
+@pytest.mark.level("landlock")
+async def test_a_workspace_that_goes_before_its_cell_has_heard_of_the_call(tmp_path):
+    async def time_out():
+        with pytest.raises(cavetrio.LimitExceeded, match="cave_sandbox_timeout"):
+            await python.exec("import time; time.sleep(30)", timeout=0.2)
+
+    (folder := tmp_path / "folder").mkdir()
+    async with (
+        cavetrio.open_sandbox(policy={"filesystem": {"workspaces": [str(tmp_path)]}}) as box,
+        box.session(workspace=folder) as python,
+        trio.open_nursery() as nursery,
+    ):
+        stop(["keeper"])
+        nursery.start_soon(time_out)
+        await trio.sleep(0.6)  # by now both the step's start and its end wait for the cell
+        remove(folder)
+        for pid in find("keeper"):
+            os.kill(pid, signal.SIGCONT)
 
 
 STUCK = [["keeper"], ["template"], ["keeper", "keeper's parent"]] + [["cell"]] * (LEVEL == "namespaces")
