@@ -55,6 +55,8 @@ class Lock:
 
     def check_inputs(self, policy: Policy, staged: Staged) -> None:
         """All that can be compared before any of the user's code has run."""
+        if self._contents.version == 1:  # it has the digests of a policy in which `[]` kept what it inherited
+            policy = policy.ignoring_empty_lists()
         locked, found = self._contents, _describe(self._path, policy, staged, {})
         moved = [f"the entry is {found.entry!r}, not {locked.entry!r}"] if found.entry != locked.entry else []
         self._refuse(

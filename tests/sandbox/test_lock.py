@@ -146,6 +146,19 @@ def test_a_lock_of_version_1_outlasts_descriptions_and_schemas_but_not_a_change_
     assert drift(folder) == ["the source 'tools.py' has changed"]
 
 
+def test_a_lock_of_version_1_matches_a_policy_whose_empty_lists_now_allow_nothing(copy, build):
+    folder = copy / "emptied"
+    with open_locked(folder) as box:
+        box.call("writer", {"path": str(folder / "drafts/a")})
+        with pytest.raises(cavetrio.ToolFailed):
+            box.call("reader", {"path": str(folder / "out/a")})
+    replace_in(folder / "policy.yaml", "write: [drafts]", "write: []")
+    assert drift(folder) == ["the policy's 'tools.writer.filesystem.write' is gone"]
+    assert build(folder, "tools.py", "--policy", "policy.yaml").exit_code == 0
+    replace_in(folder / "policy.yaml", "write: [], deny: []", "deny: []")
+    assert drift(folder) == ["the policy's 'tools.reader.filesystem.write' is gone"]
+
+
 def test_a_lock_pins_what_a_tool_declares_and_not_how_it_is_described(build, tmp_path):
     source = """
         import json, pathlib
