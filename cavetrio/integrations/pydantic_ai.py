@@ -24,7 +24,11 @@ def as_tools(box: Sandbox) -> list[Tool[Any]]:
 
         return call
 
-    return [
+    tools = [
         Tool.from_schema(caller(tool.name), tool.name, tool.description, tool.input_schema)
         for tool in tools_of(box)
     ]
+    for each in tools:
+        # Left to guess, it asks for strict mode even with an untyped parameter, which OpenAI refuses.
+        each.strict = False
+    return tools

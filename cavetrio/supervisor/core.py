@@ -38,7 +38,7 @@ class Supervisor:
 
     def __init__(self, options: Options, host_functions: HostFunctions) -> None:
         self.options = options
-        self._host_functions = host_functions
+        self.host_functions = host_functions
         self.tools: Mapping[str, Tool] = {}
         self._slots = trio.Semaphore(options.concurrency)
         self._lanes: dict[tuple[Role, Rules], Lane] = {}
@@ -193,7 +193,7 @@ class Supervisor:
             name,
             request | {"env": env, "files": files},
             requests.check_timeout(arguments.get("timeout"), plan, tools_own),
-            self._host_functions,
+            self.host_functions,
             workspace,
             requests.check_collect(arguments.get("collect"), workspace),
             secrets,

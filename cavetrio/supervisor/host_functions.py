@@ -33,6 +33,10 @@ class HostFunctions:
             self._signatures[name] = Signature(function)
             self._signatures[name].describe()  # raises now for hints that cannot be checked
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
+
     async def answer(
         self, name: str, arguments: list[Any], keywords: dict[str, Any], limit: int
     ) -> dict[str, Any]:

@@ -22,7 +22,13 @@ class Point:
 
 @tool
 def word_count(text: str, top: int = 3) -> dict[str, int]:
-    '''Count the words of a text.'''
+    '''Count the words of a text.
+
+    Letter case matters.
+
+    Args:
+        top: How many to look at.
+    '''
     if not text:
         raise ToolError("empty_text", "nothing to count")
     return {word: text.split().count(word) for word in text.split()[:top]}

@@ -100,11 +100,12 @@ class LangChain:
         return await create_agent(self.model, tools).ainvoke({"messages": ["go"]})
 
     def replies(self, result):
-        contents = [each.content for each in result["messages"] if isinstance(each, ToolMessage)]
-        return [
-            each if isinstance(each, str) else [p.get("text") or base64.b64decode(p["base64"]) for p in each]
-            for each in contents
-        ]
+        def read(message):
+            _, *shown = langchain.with_images([message])
+            images = [base64.b64decode(part["base64"]) for each in shown for part in each.content[1:]]
+            return [message.content, *images] if images else message.content
+
+        return [read(each) for each in result["messages"] if isinstance(each, ToolMessage)]
 
     def failed(self, result):
         return [each.status == "error" for each in result["messages"] if isinstance(each, ToolMessage)]
@@ -140,8 +141,13 @@ def test_schemas_values_and_images_reach_the_model(framework, converse):
     assert (counted, echoed) == ('{"é": 2, "b": 1}', "abcd")
     assert drawn == ["drawn\n\nFiles written: 'chart.png' (14 B)", PNG]
     description, schema = script.offered["word_count"]
-    assert (description, schema["required"]) == ("Count the words of a text.", ["text"])
-    assert schema["properties"]["top"]["type"] == "integer"
+    assert description.startswith("Count the words of a text.\n\nLetter case matters.")
+    assert schema["required"] == ["text"]
+    assert schema["properties"]["top"] == {
+        "type": "integer",
+        "default": 3,
+        "description": "How many to look at.",
+    }
 
 
 def test_the_run_goes_on_after_failures_that_the_model_can_read(framework, converse):
@@ -207,7 +213,7 @@ def test_a_missing_extra_is_named(library, extra, monkeypatch):
 def test_off_linux_the_adapters_load_and_the_server_says_why_it_cannot():
     code = """
 import sys, unittest.mock
-for name in ("pydantic_ai", "pydantic_ai.exceptions", "agents", "langchain_core.tools"):
+for name in "pydantic_ai pydantic_ai.exceptions agents langchain_core.messages langchain_core.tools".split():
     sys.modules[name] = unittest.mock.Mock()
 from cavetrio.integrations import langchain, openai_agents, pydantic_ai
 print("loaded")

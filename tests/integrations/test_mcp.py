@@ -62,7 +62,8 @@ def server(entry):
 
 def test_tools_have_schemas_and_annotations(server):
     tools = server.tools()
-    assert tools["word_count"].description == "Count the words of a text."
+    assert tools["word_count"].description.startswith("Count the words of a text.\n\nLetter case matters.")
+    assert tools["word_count"].input_schema["properties"]["top"]["description"] == "How many to look at."
     assert tools["word_count"].input_schema["required"] == ["text"]
     assert tools["word_count"].output_schema["additionalProperties"] == {"type": "integer"}
     assert tools["run_python"].input_schema["required"] == ["code"]
@@ -70,6 +71,50 @@ def test_tools_have_schemas_and_annotations(server):
     assert hints["word_count"].read_only_hint
     assert (hints["points"].read_only_hint, hints["points"].open_world_hint) == (False, False)
     assert hints["echo"].open_world_hint and not hints["run_command"].read_only_hint
+
+
+WRITES = {"filesystem": {"write": ["out"]}}
+ONLINE = {"network": {"allow": ["example.com"]}}
+WORKSPACES = {"filesystem": {"workspaces": ["."]}}
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "is_read_only", "open_worlds"),
+    [
+        ({}, {}, True, []),
+        (WRITES, {}, False, []),
+        (WRITES | {"side_effects": False}, {}, True, []),
+        (WRITES | {"tools": {"word_count": {"filesystem": {"write": []}}}}, {}, True, []),
+        ({"tools": {"word_count": WRITES}}, {}, False, []),
+        (WORKSPACES, {}, True, []),
+        (WORKSPACES, {"workspace": "."}, False, []),
+        (WORKSPACES | {"side_effects": False}, {"workspace": "."}, True, []),
+        (ONLINE | {"side_effects": False}, {}, False, ["word_count", "run_python", "run_command"]),
+        ({"sessions": ONLINE}, {}, True, ["run_python"]),
+        ({"commands": ONLINE}, {}, True, ["run_command"]),
+        ({}, {"host_functions": {"ask": lambda: 1}}, False, ["word_count", "run_python"]),
+    ],
+)
+async def test_an_annotation_reassures_only_as_far_as_the_policy_enforces_it(
+    entry, tmp_path, monkeypatch, policy, options, is_read_only, open_worlds
+):
+    monkeypatch.chdir(tmp_path)
+    arguments = {"workspace": options.get("workspace"), "env": {}, "timeout": None}
+    async with (
+        cavetrio.open_sandbox(entry, policy=policy, host_functions=options.get("host_functions")) as box,
+        open_service(box, arguments, python=True, commands=True) as service,
+    ):
+        hints = {name: service.annotations[name] for name in ("word_count", "run_python", "run_command")}
+    assert [each["read_only_hint"] for each in hints.values()] == [is_read_only, False, False]
+    assert [each["destructive_hint"] for each in hints.values()] == [not is_read_only, True, True]
+    assert [name for name, each in hints.items() if each["open_world_hint"]] == open_worlds
+
+
+def test_a_tool_that_declares_nothing_and_can_write_is_not_offered_as_read_only(entry, tmp_path):
+    write_files(tmp_path, {"policy.yaml": "tools: {draw: {filesystem: {write: [out]}}}"})
+    with connect("mcp", entry, "--policy", tmp_path / "policy.yaml") as connection:
+        tools = connection.tools()
+    assert [tools[name].annotations.read_only_hint for name in ("draw", "word_count")] == [False, True]
 
 
 def test_values_come_as_text_and_as_structured_content(server):

@@ -18,6 +18,13 @@ def test_broken_text_can_be_sent():
     assert word_value(Result("\ud800", stderr=b"\xff")).text == "\\ud800\n\nstderr:\n\\xff"
 
 
+def test_masking_is_told_as_truncation_is():
+    result = Result("****", masked=("value", "out.txt"))
+    told = "A secret was replaced with asterisks in: 'value', 'out.txt'"
+    assert word_value(result).text == f"****\n\n{told}"
+    assert told in word_error(ToolFailed("cave_sandbox_tool_failed", "OSError", "", result)).text
+
+
 def test_a_command_says_how_it_ended():
     replies = [word_output(Result(exit_code=code)) for code in (0, 3, -9)]
     assert [(each.text, each.is_error) for each in replies] == [

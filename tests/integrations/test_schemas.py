@@ -11,6 +11,7 @@ SCHEMAS = [
     POINT | {"additionalProperties": False},
     {"type": "object", "additionalProperties": {"type": "number"}},
     {"type": "array", "prefixItems": [{"type": "string"}], "items": False},
+    {"type": "array", "items": {}, "minItems": 1, "maxItems": 1},
     {"type": "array", "items": {"$ref": "#/$defs/Point"}, "$defs": {"Point": POINT}},
 ]
 PLAIN = [None, True, 2, 2.0, 2.5, "a", "b", {}, {"x": 1}, {"x": None}, {"x": 1, "y": 0.5}]

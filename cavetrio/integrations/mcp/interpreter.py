@@ -48,7 +48,7 @@ class CommandArguments(msgspec.Struct, forbid_unknown_fields=True):
 def _describe(name: str, arguments: type) -> Tool:
     (schema,) = msgspec.json.schema_components([arguments])[1].values()
     del schema["title"]
-    return Tool(name, " ".join(schema.pop("description").split()), schema, None, "external", None)
+    return Tool(name, " ".join(schema.pop("description").split()), schema, None, "write", None)
 
 
 RUN_PYTHON = _describe("run_python", PythonArguments)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import time
+from copy import deepcopy
 from typing import Any
+
+from ...worker.schemas import subschemas
 
 _PATIENCE = 0.02  # seconds of CPU
 _TYPES: dict[type, set[str]] = {
@@ -15,6 +19,42 @@ _TYPES: dict[type, set[str]] = {
     list: {"array"},
     dict: {"object"},
 }
+_CHECKED = {
+    "$defs",
+    "$ref",
+    "type",
+    "enum",
+    "const",
+    "anyOf",
+    "prefixItems",
+    "items",
+    "minItems",
+    "maxItems",
+    "properties",
+    "required",
+    "additionalProperties",
+}
+_REMARKS = {"title", "description", "default", "examples", "readOnly", "deprecated", "contentEncoding"}
+
+
+def only_checked(schema: dict[str, Any]) -> dict[str, Any]:
+    """`schema`, demanding only what `has_other_shape` checks. The rest is moved into descriptions.
+
+    A client throws away a result that breaks any keyword. To the TypeScript one, a naive datetime is no
+    `date-time` and -1.5 seconds no `duration`, and a pattern in Python's syntax fails the list of tools.
+    """
+    schema = deepcopy(schema)
+    for part in subschemas(schema):
+        if "oneOf" in part:
+            part.setdefault("anyOf", part.pop("oneOf"))
+        if "patternProperties" in part:
+            part.pop("additionalProperties", None)
+        if moved := {key: part.pop(key) for key in list(part) if key not in _CHECKED and key not in _REMARKS}:
+            remark = ", ".join(
+                f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in moved.items()
+            )
+            part["description"] = f"{part.get('description', '')} ({remark})".lstrip()
+    return schema
 
 
 def as_object_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +72,7 @@ def as_object(value: Any, schema: dict[str, Any]) -> Any:
 
 
 def has_other_shape(value: Any, root: dict[str, Any]) -> bool:
-    """Whether its types, keys or choices are sure to differ. A client would then throw the result away.
+    """Whether its types, lengths, keys or choices are sure to differ, so that a client would throw it away.
 
     The schema is a worker's word, and with one a full validator could be kept busy for ever.
     """
@@ -52,6 +92,8 @@ def has_other_shape(value: Any, root: dict[str, Any]) -> bool:
         if all(differs(value, option) for option in schema.get("anyOf") or schema.get("oneOf") or [True]):
             return True
         if isinstance(value, list):
+            if not schema.get("minItems", 0) <= len(value) <= schema.get("maxItems", len(value)):
+                return True
             first, rest = schema.get("prefixItems", []), schema.get("items", True)
             return any(differs(each, first[n] if n < len(first) else rest) for n, each in enumerate(value))
         if isinstance(value, dict):

@@ -18,7 +18,7 @@ from ...supervisor.result import Progress, Result, Tool
 from .. import needing_extra
 from ..replies import Reply, sendable, word_error, word_value
 from .interpreter import RUN_COMMAND, RUN_PYTHON
-from .schemas import as_object, as_object_schema, has_other_shape
+from .schemas import as_object, as_object_schema, has_other_shape, only_checked
 from .service import OnProgress, Service
 from .stdio import Stdio
 
@@ -35,7 +35,9 @@ async def serve(service: Service) -> None:
     """Returns when the client hangs up, once the calls in flight have ended."""
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_listing(tool) for tool in service.tools.values()])
+        return types.ListToolsResult(
+            tools=[_listing(tool, service.annotations[name]) for name, tool in service.tools.items()]
+        )
 
     server: Server[Any] = Server(
         "cavetrio",
@@ -85,17 +87,14 @@ def _finite(number: float | None) -> float | None:
     return number if number is not None and abs(number) <= sys.float_info.max else None
 
 
-def _listing(tool: Tool) -> types.Tool:
-    hints = types.ToolAnnotations(read_only_hint=tool.effect == "read")
-    if tool.effect != "read":
-        hints.destructive_hint, hints.open_world_hint = True, tool.effect == "external"
+def _listing(tool: Tool, annotations: dict[str, Any]) -> types.Tool:
     fields = {
         "description": tool.description,
         "input_schema": tool.input_schema,
-        "output_schema": tool.output_schema and as_object_schema(tool.output_schema),
+        "output_schema": tool.output_schema and as_object_schema(only_checked(tool.output_schema)),
     }
     fields = json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))  # no lone surrogates
-    return types.Tool(name=sendable(tool.name), annotations=hints, **fields)
+    return types.Tool(name=sendable(tool.name), annotations=types.ToolAnnotations(**annotations), **fields)
 
 
 def _answer_with_value(tool: Tool, result: Result) -> types.CallToolResult:

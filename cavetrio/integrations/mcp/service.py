@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, cast
 
 import attrs
 
 from ... import Events, Sandbox
 from ...errors import LimitExceeded, PolicyError
+from ...policy.plan import Plan
 from ...supervisor import requests
 from ...supervisor.result import Progress, Result, Tool
 from ..replies import Reply, word_error, word_output
+from .annotations import annotations_of
 from .interpreter import (
     RUN_COMMAND,
     RUN_PYTHON,
@@ -34,21 +37,36 @@ async def open_service(
     for name in own.keys() & box.tools:
         message = f"the entry has a tool named {name}, as the server has"
         raise PolicyError("cave_sandbox_profile_invalid", message, "Rename it, or leave out the flag.")
-    _check_arguments(box, arguments, python=python, commands=commands)
+    plans = _plans(box, own)
+    _check_arguments(plans.values(), arguments)
+    tools = {**box.tools, **own}
+    annotate = partial(
+        annotations_of,
+        in_host_folder=arguments["workspace"] is not None,
+        has_host_functions=bool(box._supervisor.host_functions.names),
+    )
+    annotations = {name: annotate(tool, plans[name]) for name, tool in tools.items()}
     interpreter = Interpreter(lambda: box.session(workspace=arguments["workspace"], env=arguments["env"]))
     async with aclosing(interpreter):
         if own:
             async with interpreter.turn():
                 pass  # it starts now, so that the first call need not wait for it
-        yield Service(box, interpreter, {**box.tools, **own}, arguments)
+        yield Service(box, interpreter, tools, annotations, arguments)
 
 
-def _check_arguments(box: Sandbox, arguments: requests.Arguments, *, python: bool, commands: bool) -> None:
-    """They are the user's, who must hear of a bad one now. The model could not correct it."""
+def _plans(box: Sandbox, own: Iterable[str]) -> dict[str, Plan]:
+    """What each of the entry's tools, and each of the server's `own`, runs under."""
     setup = box._supervisor.setup
-    plans = [setup.plans["tools", setup.policy.for_tool(name)] for name in box.tools]
-    plans += [setup.plans["sessions", setup.policy.sessions]] if python else []
-    plans += [setup.plans["commands", setup.policy.commands]] if commands else []
+    of_server = {
+        RUN_PYTHON.name: setup.plans["sessions", setup.policy.sessions],
+        RUN_COMMAND.name: setup.plans["commands", setup.policy.commands],
+    }
+    of_entry = {name: setup.plans["tools", setup.policy.for_tool(name)] for name in box.tools}
+    return of_entry | {name: of_server[name] for name in own}
+
+
+def _check_arguments(plans: Iterable[Plan], arguments: requests.Arguments) -> None:
+    """They are the user's, who must hear of a bad one now. The model could not correct it."""
     requests.check_env(arguments["env"])
     for plan in plans:
         requests.check_workspace(arguments["workspace"], plan)
@@ -60,6 +78,7 @@ class Service:
     _box: Sandbox
     _interpreter: Interpreter
     tools: Mapping[str, Tool]
+    annotations: Mapping[str, dict[str, bool]]
     _arguments: requests.Arguments
 
     async def call(self, tool: Tool, params: dict[str, Any], on_progress: OnProgress | None) -> Result:
