@@ -118,7 +118,7 @@ def _details(result: Result) -> Iterator[str]:
     if cut := [repr(name) for name in result.truncated if name != "value"]:  # a step is read by its text
         yield f"Cut or left out for their size: {_list(cut)}"
     if result.masked:
-        yield f"A secret was replaced with asterisks in: {_list(list(map(repr, result.masked)))}"
+        yield f"A secret was masked with asterisks in: {_list(list(map(repr, result.masked)))}"
 
 
 def _denials(result: Result, is_error: bool) -> str:

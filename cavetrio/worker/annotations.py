@@ -43,8 +43,11 @@ def names_for_function(function: Any) -> dict[str, Any]:
     names: dict[str, Any] = getattr(function, "__globals__", None) or getattr(
         inspect.getmodule(function), "__dict__", {}
     )
-    cls = type(getattr(function, "__self__", function))
-    variables = type_parameters(*reversed(cls.__mro__), cls.__call__, function)
+    owners = [function]
+    if not inspect.isfunction(function):
+        cls = type(getattr(function, "__self__", function))
+        owners[:0] = *reversed(cls.__mro__), cls.__call__
+    variables = type_parameters(*owners)
     return names | variables if variables else names
 
 

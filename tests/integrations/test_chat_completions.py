@@ -9,7 +9,6 @@ import agents
 import pydantic_ai
 import pytest
 from langchain.agents import create_agent
-from langchain_openai import ChatOpenAI
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -70,6 +69,8 @@ async def with_openai_agents(box, client):
 
 
 async def with_langchain(box, client, middleware=()):
+    from langchain_openai import ChatOpenAI  # the pass with the lowest versions has none that fits
+
     model = ChatOpenAI(
         model=MODEL, api_key="unused", root_async_client=client, async_client=client.chat.completions
     )

@@ -20,7 +20,7 @@ def test_broken_text_can_be_sent():
 
 def test_masking_is_told_as_truncation_is():
     result = Result("****", masked=("value", "out.txt"))
-    told = "A secret was replaced with asterisks in: 'value', 'out.txt'"
+    told = "A secret was masked with asterisks in: 'value', 'out.txt'"
     assert word_value(result).text == f"****\n\n{told}"
     assert told in word_error(ToolFailed("cave_sandbox_tool_failed", "OSError", "", result)).text
 
