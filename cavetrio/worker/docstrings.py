@@ -57,12 +57,17 @@ def parameter_notes(docstrings: Iterable[object]) -> dict[str, str]:
 def _entries(text: str) -> Iterator[tuple[str, str]]:
     if not re.search(r"(?m):\s*$|^:|^---", text):
         return  # it has no section, so opening need not wait for the parser to load
-    from docstring_parser import ParseError, google, numpydoc, rest
+    try:
+        from docstring_parser import ParseError, google, numpydoc, rest
+    except ImportError as error:
+        if error.name == "docstring_parser":
+            raise
+        return  # the project has a module of its own named `textwrap`, say, and must still open
 
     # The parsers give up at any part that they cannot read, so each is shown only what is about parameters.
     sections = [google.Section(title, "param", google.SectionType.MULTIPLE) for title in _GOOGLE_TITLES]
     title, _, body = text.partition("\n")
-    if title.removesuffix(":") in _GOOGLE_TITLES and not body.startswith(" "):
+    if title.endswith(":") and title[:-1] in _GOOGLE_TITLES and not body.startswith(" "):
         text = text.replace("\n", "\n    ")  # under a title on the first line, the indentation was lost
     readings = [
         (google.GoogleParser(sections).parse, text),

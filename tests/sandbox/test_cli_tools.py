@@ -113,6 +113,12 @@ def test_tools_are_listed(entry):
     assert first["input_schema"]["properties"]["times"]["description"] == "How often."
 
 
+def test_a_project_that_hides_a_module_which_the_docstring_parser_needs_still_opens(tmp_path):
+    write_files(tmp_path, {"tools.py": "import textwrap\n" + TOOLS, "textwrap.py": ""})
+    first = json.loads(cli_here("tools", tmp_path / "tools.py", "--json").stdout)[0]
+    assert first["description"].endswith("times: How often.")
+
+
 def test_an_entry_that_exits_as_it_loads_shows_what_it_printed(tmp_path):
     write_files(tmp_path, {"tools.py": "import sys; print('usage: tools FILE'); sys.exit(2)"})
     done = cli_here("tools", tmp_path / "tools.py")

@@ -62,6 +62,15 @@ STYLES = {
         limit : int
             Not the parameter.
         """,
+    "NumPy, with no summary": """
+        Parameters
+        ----------
+        pattern
+            A glob: such as
+            `*.py`.
+        limit : int, default: 3
+            How many.
+        """,
     "Sphinx": """Find files.
 
         :class:`Path` is not taken.
