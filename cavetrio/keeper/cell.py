@@ -3,13 +3,19 @@
 the supervisor says    and the cell answers
                        ("made",)           with the handles of its site
 ("renew",)             ("ready", ...)      also at first; with a ruleset and the workspace, if they are new
-("begin", seconds)     ("limit", name, ...) only if it has had to kill everything
+("begin", from, until) ("limit", name, ...) only if it has had to kill everything, or to freeze a step
+                       ("paused", ...)     if the time is up while the work waits for a stalled host
+("resume", until)                          the host has woken, and gives the lost time back
 ("end", measure)       ("ended", ...)      once nothing runs, with what it measured
 
 and in a session
+("count",)             ("counted",)        the processes that are there now are not the next step's
 ("rest",)                                  the step is over
 ("measure",)           ("measured", ...)   likewise, after a last look at its limits
-("roll back",)         ("rolled back",)    with the pidfd of the sleeping copy, if it found one to spare
+("halt",)              ("halted", ...)     all is frozen but the sleeping copy; with what there is to keep
+("interrupt", until)                       the step gets SIGINT, and this long to end
+("sweep",)             ("measured", ...)   the interrupted step is over, and what it started has been killed
+("roll back", spare)   ("rolled back",)    with the pidfd of the sleeping copy, if it found one to spare
                        ("exited", status)  when such a copy dies, as the template is not its parent
 ("lend",)              ("lent",)           with its scratch space, for a command's cell
 """
@@ -20,14 +26,17 @@ import os
 import select
 import time
 
-from ..linux.processes import cpu_seconds_of, open_pidfd, read_proc
+from ..linux.processes import SIGCONT, interrupt, open_pidfd, send_signal
 from ..linux.sockets import Socket
-from ..wire import layout, packets
+from ..wire import packets
+from . import roles
+from .freezer import Freezer, read_clocks
 from .meter import Meter
+from .tree import look_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from typing import Any
 
     from ..wire.blueprint import Blueprint, View
     from .level import Site
@@ -55,6 +64,12 @@ class Cell:
         self._has_begun = False
         self._is_step_unmeasured = False
         self._spared: int | None = None
+        self._freezer = Freezer(site.processes)
+        self._is_halted = False
+        self._began = 0.0
+        self._deadline: float | None = None  # None between calls
+        self._last_unblocked = 0.0  # when the work was last seen not to wait for the host
+        self._counted: set[tuple[int, bytes]] = set()
         self._clocks: dict[int, float | None] = {}  # by pid, as of the last look between calls
 
     def serve(self) -> None:
@@ -63,32 +78,50 @@ class Cell:
         self._announce_ready(is_new=True)
         incoming = select.poll()
         incoming.register(self._link, select.POLLIN)
-        pause, deadline = _FIRST_IDLE_LOOK, None
+        pause = _FIRST_IDLE_LOOK
         while True:
             # A command's worker runs nothing of the user's while it waits.
-            if not incoming.poll(None if deadline is None and self._runs_commands else pause * 1000):
-                pause = self._look_between_calls(pause) if deadline is None else self._look(deadline)
+            if not incoming.poll(None if self._deadline is None and self._runs_commands else pause * 1000):
+                pause = self._look(self._deadline) if self._deadline else self._look_between_calls(pause)
                 continue
             try:
                 message, _ = packets.receive(self._link)
             except EOFError:
                 return
+            self._deadline, self._clocks = None, {}
             if message[0] == "begin":
-                self._begin(incoming)
-                pause, deadline = _QUICKEST_LOOK, time.monotonic() + message[1] + _DEADLINE_GRACE
-                continue
-            pause, deadline, self._clocks = _FIRST_IDLE_LOOK, None, {}
-            if message[0] == "renew":
-                self._renew()
-            elif message[0] == "end":
-                self._end_call(measure=message[1])
-            elif message[0] == "measure":
-                self._enforce(is_last=True)
-                self._send(("measured", *self._meter.figures), [])
-            elif message[0] == "roll back":
-                self._roll_back()
-            elif message[0] == "lend":
-                self._send(("lent",), [self._site.lend()])
+                self._begin(incoming, *message[1:])
+            else:
+                self._obey(*message)
+            pause = _QUICKEST_LOOK if self._deadline else _FIRST_IDLE_LOOK
+
+    def _obey(self, order: str, detail: Any = None) -> None:
+        if order == "renew":
+            self._renew()
+        elif order == "end":
+            self._end_call(measure=detail)
+        elif order == "rest":
+            self._thaw()
+        elif order == "resume":
+            self._run_until(detail)
+        elif order == "measure":
+            self._measure_step()
+        elif order == "count":
+            self._counted = {process.identity for process in look_at(self._site.processes())}
+            self._send(("counted",), [])
+        elif order == "halt":
+            self._halt()
+        elif order == "interrupt":
+            self._interrupt(detail)
+        elif order == "sweep":
+            self._freezer.freeze()
+            self._kill_the_steps_own()
+            self._meter.memory.is_interrupting = False
+            self._measure_step()
+        elif order == "roll back":
+            self._roll_back(spare_copy=detail)
+        elif order == "lend":
+            self._send(("lent",), [self._site.lend()])
 
     def _send(self, message: tuple[object, ...], handles: list[int]) -> None:
         try:
@@ -96,7 +129,9 @@ class Cell:
         finally:
             packets.close_all(handles)
 
-    def _begin(self, incoming: select.poll) -> None:
+    def _begin(self, incoming: select.poll, began: float, deadline: float) -> None:
+        self._began = self._last_unblocked = began
+        self._deadline = deadline
         if not self._has_begun:
             self._meter.begin()
         self._has_begun = True
@@ -109,51 +144,135 @@ class Cell:
         self._is_step_unmeasured = False
         self._meter.begin_step(self._site.processes())
 
+    def _run_until(self, deadline: float) -> None:
+        self._deadline, self._last_unblocked = deadline, time.monotonic()
+        self._thaw()
+
+    def _thaw(self) -> None:
+        if not self._is_halted:
+            self._freezer.thaw()
+
     def _look(self, deadline: float) -> float:
         """Hold the tree to its limits. Returns how long to wait before looking again."""
         cost_before = time.thread_time()
         self._reap()
-        self._enforce(is_late=time.monotonic() > deadline)
+        self._enforce()
+        if not (self._has_killed or self._is_halted):
+            self._keep_time(deadline)
         cost = time.thread_time() - cost_before
         return max(_QUICKEST_LOOK, min(cost / _SHARE_OF_A_CORE, _SLOWEST_LOOK))
 
+    def _keep_time(self, deadline: float) -> None:
+        """Work that waits for a stalled host may have finished, so at its deadline it is only frozen."""
+        if self._freezer.is_frozen:
+            if self._freezer.has_escaped():
+                self._stop("timeout")
+            return
+        now = time.monotonic()
+        is_late = now > deadline + _DEADLINE_GRACE
+        if not is_late and now < self._last_unblocked + _SLOWEST_LOOK:
+            return
+        tree = look_at(self._site.processes())
+        worker = roles.find_worker(tree, self._spared)
+        if worker is None:
+            if is_late:  # the supervisor will find how it ended
+                self._kill(spare_copy=self._is_session)
+                self._has_killed = True
+        elif not roles.waits_for_host(tree, worker):
+            self._last_unblocked = now
+            if is_late:
+                self._stop("timeout")
+        elif is_late:
+            self._freezer.freeze()
+            self._send(("paused", deadline, self._last_unblocked), [])
+
     def _look_between_calls(self, last_pause: float) -> float:
         """Processes that have not run have started nothing and taken nothing, so their clocks are enough."""
-        if self._clocks and self._clocks == _read_clocks(self._clocks):
+        if self._clocks and self._clocks == read_clocks(self._clocks):
             return min(last_pause * 2, _SLOWEST_IDLE_LOOK)
         self._reap()
-        self._clocks = _read_clocks(self._site.processes())
+        self._clocks = read_clocks(self._site.processes())
         if list(self._clocks) != self._site.processes():
             self._clocks = {}
         self._enforce()
         return _FIRST_IDLE_LOOK if self._clocks else min(last_pause * 2, _SLOWEST_IDLE_LOOK)
 
-    def _enforce(self, *, is_late: bool = False, is_last: bool = False) -> None:
+    def _enforce(self, *, is_last: bool = False) -> None:
         if self._has_killed and not self._is_session:
             return
         if self._is_step_unmeasured:
             self._begin_step()
-        if is_late and not self._has_killed:
-            limit: str | None = "timeout"
+        self._meter.memory.is_session = self._is_session
+        if limit := self._meter.check(self._site.processes(), *self._site.disk_usage(exactly=is_last)):
+            self._stop(limit, is_last=is_last)
+
+    def _stop(self, limit: str, *, is_last: bool = False) -> None:
+        # Said first, so that the supervisor has the reason by the time it sees the worker die.
+        self._send(("limit", limit, *self._meter.figures), [])
+        is_in_step = self._is_session and (is_last or self._deadline is not None)
+        if is_in_step and not (self._is_halted or self._has_killed):
+            self._is_halted = True
+            self._freezer.freeze()
+            self._kill_the_steps_own()
+            self._start_afresh()
+            self._meter.memory.is_interrupting = True
         else:
-            limit = self._meter.check(self._site.processes(), *self._site.disk_usage(exactly=is_last))
-        if limit:
-            # Said first, so that the supervisor has the reason by the time it sees the worker die.
-            self._send(("limit", limit, *self._meter.figures), [])
             # A copy is known only by its name, so one that passes a limit in turn is not spared twice.
             self._kill(spare_copy=self._is_session and not self._has_killed)
             self._has_killed = True
 
-    def _kill(self, *, spare_copy: bool) -> int | None:
-        copy = next(filter(_is_sleeping_copy, self._site.processes()[::-1]), None) if spare_copy else None
-        self._site.kill(but=copy)
+    def _measure_step(self) -> None:
+        self._enforce(is_last=True)
+        self._thaw()
+        self._send(("measured", *self._meter.figures), [])
+
+    def _sort_processes(self) -> tuple[int | None, int | None, set[int]]:
+        """The worker, its sleeping copy, and the processes of earlier steps."""
+        tree = look_at(self._site.processes())
+        found = roles.find_worker(tree, self._spared), roles.find_copy(tree)
+        worker, copy = (process.pid if process else None for process in found)
+        own = set(filter(None, (worker, copy)))
+        return worker, copy, roles.from_earlier_steps(tree, own, self._began, self._counted)
+
+    def _kill_the_steps_own(self) -> None:
+        worker, copy, earlier = self._sort_processes()
+        self._site.kill(but={*filter(None, (worker, copy)), *earlier})
         self._reap()
+
+    def _halt(self) -> None:
+        self._is_halted = True
+        self._freezer.freeze()
+        worker, copy, earlier = self._sort_processes()
         if copy:
-            self._meter.reset()
-            self._begin_step()
-            if self._site.disk_usage(exactly=True)[1]:
-                self._meter.excuse_full_disk()
-        return copy
+            send_signal(copy, SIGCONT)  # the supervisor has a question for it
+        self._send(("halted", bool(worker), bool(copy), bool(earlier), *self._meter.figures), [])
+
+    def _interrupt(self, deadline: float) -> None:
+        """As at a terminal, the processes that the step has started get the signal too."""
+        _, copy, earlier = self._sort_processes()
+        for pid in set(self._site.processes()) - {copy, *earlier}:
+            interrupt(pid)
+        self._is_halted = False
+        self._run_until(deadline)
+
+    def _kill(self, *, spare_copy: bool) -> int | None:
+        copy = roles.find_copy(look_at(self._site.processes())) if spare_copy else None
+        self._site.kill(but=[copy.pid] if copy else [])
+        self._is_halted = False
+        self._freezer.thaw()
+        self._reap()
+        if copy is None:
+            return None
+        send_signal(copy.pid, SIGCONT)
+        self._start_afresh()
+        return copy.pid
+
+    def _start_afresh(self) -> None:
+        """What a stopped step has used must not stop the next one too."""
+        self._meter.reset()
+        self._begin_step()
+        if self._site.disk_usage(exactly=True)[1]:
+            self._meter.excuse_full_disk()
 
     def _reap(self) -> None:
         for pid, status, usage in self._site.reap():
@@ -161,9 +280,11 @@ class Cell:
             if pid == self._spared:
                 self._send(("exited", status), [])
 
-    def _roll_back(self) -> None:
+    def _roll_back(self, *, spare_copy: bool) -> None:
         figures = self._meter.figures
-        self._spared = self._kill(spare_copy=True)
+        self._spared = self._kill(spare_copy=spare_copy)
+        if not self._spared:
+            self._start_afresh()  # for a new interpreter
         self._has_killed = False
         self._send(("rolled back", *figures), [open_pidfd(self._spared)] if self._spared else [])
 
@@ -188,15 +309,3 @@ class Cell:
         ruleset, folder_times = self._site.ruleset()
         handles = [ruleset, os.open(self._site.workspace, os.O_RDONLY | os.O_DIRECTORY)]
         self._send(("ready", self._workspace, self._site.environment, folder_times), handles)
-
-
-def _read_clocks(pids: Iterable[int]) -> dict[int, float | None]:
-    return {pid: cpu_seconds_of(pid) for pid in pids}
-
-
-def _is_sleeping_copy(pid: int) -> bool:
-    try:
-        name, _, rest = read_proc(f"/proc/{pid}/stat").rpartition(b") ")
-    except OSError:
-        return False
-    return name == f"{pid} ({layout.SAVED_STATE}".encode() and rest[:1] not in b"ZX"

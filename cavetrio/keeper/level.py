@@ -10,7 +10,7 @@ from ..wire import packets
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Collection, Iterable
     from resource import struct_rusage
     from typing import NoReturn, Protocol
 
@@ -33,7 +33,9 @@ if TYPE_CHECKING:
             """A worker's Landlock layer, which holds while these folders keep these modification times."""
 
         def processes(self) -> list[int]: ...
-        def kill(self, *, but: int | None) -> None: ...
+        def kill(self, *, but: Collection[int] = ()) -> None:
+            """Returns when they have gone. Those that are spared may be left stopped."""
+
         def reap(self) -> list[tuple[int, int, struct_rusage]]: ...
         def disk_usage(self, *, exactly: bool) -> tuple[int, bool]: ...
         def lend(self) -> int: ...

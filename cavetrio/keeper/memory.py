@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from ..linux.processes import proc_field, read_proc
+from ..linux.processes import SIGKILL, proc_field, read_proc, send_signal, wait_for_exit
 from .buffers import Buffers
+from .roles import find_copy
 from .tree import KIB, PAGE, Process
 
 _WORTH_MEASURING = 1.1  # growth in resident memory, since its shares were last added up
+# The part of the limit by which a session may pass it for the sake of its sleeping copy, or while a step is
+# being interrupted. With none, a step whose memory runs away would always lose the copy just before its need.
+_LEEWAY = 1 / 8
 
 
 class MemoryGauge:
     def __init__(self, limit: int, *, has_own_network: bool) -> None:
         self.peak = 0
+        self.is_session = False
+        self.is_interrupting = False
         self._limit = limit
         self._buffers = Buffers(has_own_network=has_own_network)
         self._resident_when_measured = self._resident_at_last_look = 0
@@ -22,6 +28,22 @@ class MemoryGauge:
         self._gained = self._faults = self._filled = 0
 
     def measure(self, live: list[Process], scratch_used: int) -> int:
+        """What counts against the limit. A session's sleeping copy is killed if it takes too much."""
+        memory = self._measure_all(live, scratch_used)
+        if memory <= self._limit or not self.is_session:
+            return memory
+        leeway = int(self._limit * _LEEWAY)
+        if self.is_interrupting and memory <= self._limit + leeway:
+            return self._limit
+        if (copy := find_copy(live)) is None:
+            return memory
+        without_copy = memory - copy.unshared_memory()
+        if without_copy <= self._limit and memory > self._limit + leeway:
+            send_signal(copy.pid, SIGKILL)
+            wait_for_exit(copy.pid)
+        return without_copy
+
+    def _measure_all(self, live: list[Process], scratch_used: int) -> int:
         """0 while it is far from mattering, since adding up shares walks every page table."""
         buffered = self._buffers.measure(live)
         resident = buffered + sum(process.resident + process.page_tables for process in live)

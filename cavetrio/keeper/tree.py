@@ -16,9 +16,10 @@ class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.folder = f"/proc/{pid}"
-        fields = _read_stat(self.folder)
+        self.name, fields = _read_stat(self.folder)
         self.parent = int(fields[1])
         self.identity = (pid, fields[19])
+        self.start_tick = int(fields[19])
         self.own_ticks = int(fields[11]) + int(fields[12])
         self.reaped_ticks = int(fields[13]) + int(fields[14])
         self.faults = int(fields[7]) + int(fields[8])  # with those of the children that it has reaped
@@ -27,7 +28,7 @@ class Process:
         if fields[0] == b"Z" and self.is_live:
             # Once the first thread has left, the process's memory shows only under the others.
             self.folder += "/task/" + os.listdir(self.folder + "/task")[-1]
-            fields = _read_stat(self.folder)
+            _, fields = _read_stat(self.folder)
         self.resident = int(fields[21]) * PAGE
         # Reading a vast reservation fills page tables and nothing else.
         is_vast = int(fields[20]) > _VAST
@@ -51,6 +52,15 @@ class Process:
             return 0, 0  # it has just ended
         private = proc_field(shares, b"Pss_Anon") + proc_field(shares, b"SwapPss")
         return KIB * private + self.page_tables, KIB * proc_field(shares, b"Pss_Shmem")
+
+    def unshared_memory(self) -> int:
+        """What its end would free."""
+        try:
+            shares = read_proc(self.folder + "/smaps_rollup")
+        except OSError:
+            return 0
+        dirty = min(proc_field(shares, b"Private_Dirty"), proc_field(shares, b"Pss_Anon"))
+        return KIB * dirty + self.page_tables
 
     def shared_mappings(self) -> dict[bytes, int]:
         """For each shared anonymous object, by inode, how far into it this process maps."""
@@ -77,5 +87,7 @@ def look_at(pids: list[int]) -> list[Process]:
     return tree
 
 
-def _read_stat(folder: str) -> list[bytes]:
-    return read_proc(folder + "/stat").rpartition(b")")[2].split()  # the name may hold anything
+def _read_stat(folder: str) -> tuple[bytes, list[bytes]]:
+    """The process's name, which may hold anything, and the fields after it."""
+    head, _, fields = read_proc(folder + "/stat").rpartition(b")")
+    return head.partition(b"(")[2], fields.split()

@@ -22,6 +22,7 @@ _NUMBERS = {
     "prctl": (157, 167)[_COLUMN],
     "seccomp": (317, 277)[_COLUMN],
     "setns": (308, 268)[_COLUMN],
+    "tgkill": (234, 131)[_COLUMN],
     "umount2": (166, 39)[_COLUMN],
     "unshare": (272, 97)[_COLUMN],
     "connect": (42, 203)[_COLUMN],

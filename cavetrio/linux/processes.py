@@ -9,7 +9,7 @@ import time
 
 from .libc import syscall
 
-SIGKILL, SIGCONT, SIGSTOP = 9, 18, 19  # `signal` is slow to import
+SIGINT, SIGKILL, SIGCONT, SIGSTOP = 2, 9, 18, 19  # `signal` is slow to import
 
 _LAST_DESCRIPTOR = 0xFFFF_FFFF
 _SAME_MEMORY = 1
@@ -93,6 +93,14 @@ def send_signal(pid: int, number: int) -> bool:
     except ProcessLookupError:
         return False
     return True
+
+
+def interrupt(pid: int) -> None:
+    """Send SIGINT to its main thread, which is the one that Python raises KeyboardInterrupt in."""
+    try:
+        syscall("tgkill", pid, pid, SIGINT)
+    except ProcessLookupError:
+        return
 
 
 def poll_one(descriptor: int, wanted: int, milliseconds: float | None = 0) -> int:

@@ -22,10 +22,12 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
     """Run a tool or a command in a fresh worker. However this exits, nothing that it started still runs."""
     # The user's modules may read a variable, or write to the workspace, as they load.
     imports_late = job.kind != "run" and bool(job.request["env"] or job.workspace)
+    if imports_late and job.secrets:
+        job.request["credentials"] = list(job.secrets)
     exchange = None
     try:
         # The nursery owns all that serves the call: its connections, its stdin, the host's functions.
-        # Its scope joins the caller's cancellation, `job.stop` and, once there is a worker, the timeout.
+        # Its scope joins the caller's cancellation, `job.stop` and, through the exchange, the timeout.
         async with trio.open_nursery() as nursery:
             job.stoppable(nursery.cancel_scope)
             pool, cell = await job.lane.take(
@@ -34,7 +36,6 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
             exchange = Exchange(job, cell, transcript, Gate(job, cell, transcript, nursery))
             began = time.monotonic()
             try:
-                nursery.cancel_scope.deadline = trio.current_time() + job.timeout
                 await exchange.run(nursery)
             finally:
                 seconds = time.monotonic() - began

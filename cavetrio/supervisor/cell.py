@@ -302,6 +302,18 @@ class Cell:
         self.worker.kill()  # in case it had not joined, or the keeper was killed before it could do so
         await self.worker.wait()
 
+    async def restart_worker(self) -> None:
+        """Give a session a new interpreter among the same files, once nothing runs in the cell."""
+        await self.wait_for_exit_report()
+        old = self.worker
+        for descriptor in old.descriptors:
+            self.ignore(descriptor)
+        try:
+            await self.start_worker({})
+        finally:
+            if self.worker is not old:
+                old.close()
+
     def replace_worker(self, process: int) -> socket.socket:
         """A session's copy takes over, with the same output pipes. Returns its end of a new channel."""
         worker = self.worker

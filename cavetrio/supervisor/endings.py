@@ -29,6 +29,10 @@ _LIMITS = {  # by the cell's name for each: its code, and what the call did
 _REFUSALS = {  # by the worker's name for each
     "parameters": ("cave_sandbox_request_invalid", "The tool's input_schema says what it takes."),
     "files": ("cave_sandbox_request_invalid", "Use another name, or raise limits.disk if there was no room."),
+    "env": (
+        "cave_sandbox_request_invalid",
+        "Set it in the policy's env instead, which is in place before the interpreter starts.",
+    ),
     "unknown": ("cave_sandbox_unknown_tool", "Make the entry define the same tools on every import."),
 }
 # Believed only from a worker that runs none of the user's code.
@@ -48,6 +52,10 @@ _IMPORT_HINTS = {  # by the exception's type
         "name, the file to sources.include."
     ),
     "SystemExit": 'The entry is imported, not run. Put a script\'s work under `if __name__ == "__main__":`.',
+    "ThreadPoolStarted": (
+        "Each worker is a fork, which would wait for those threads for ever. Take the module out of "
+        "sources.preload and name only the library there, or move that work into a function."
+    ),
     "KeyError": "If that is an environment variable, set it in the policy's env. The host's stay outside.",
 }
 

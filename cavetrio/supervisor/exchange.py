@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import reprlib
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -30,7 +32,7 @@ _REPLIES = {
     "call": (("refused", "import_failed"), ("value", "raised", "unsendable")),
     "run": (("refused", "exited"), ()),
     "step": (("refused",), ("value", "raised")),
-    "save": (("saved",), ()),
+    "save": (("saved", "stopped", "refused"), ()),
 }
 
 
@@ -54,6 +56,10 @@ class Exchange:
         self.has_lost_cell = False  # its reply may then rest on system calls that nobody answered
         self.status: int | None = None  # how the worker ended, as `wait` gives it
         self.left_nothing = False
+        self._deadline = math.inf  # by `time.monotonic`, which the cell shares
+        self._last_served = 0.0
+        self._blocked_since: float | None = None  # set once the cell has frozen work that waits for us
+        self._is_interrupted = False
 
     @property
     def is_over(self) -> bool:
@@ -74,19 +80,74 @@ class Exchange:
             await in_thread(self.masked_reply)
 
     async def run(self, nursery: trio.Nursery) -> None:
+        """Send the request, and serve the job. When its time is up, `nursery` is cancelled."""
         job, cell = self._job, self._cell
         self._outbox = Outbox(cell.worker.channel, nursery)
         if cell.is_behind:
-            await cell.catch_up()
+            with trio.move_on_after(job.timeout) as waiting:
+                await cell.catch_up()
+            if waiting.cancelled_caught:
+                return
+        began = self._last_served = time.monotonic()
         if job.request:
             self._send(lambda outbox: outbox.send_request(job))
-        if job.kind != "save":
-            cell.tell("begin", job.timeout)
+        if job.kind == "save":
+            return await self._serve()
+        cell.tell("begin", began, began + job.timeout)
+        await self.serve_until(began + job.timeout)
+        if not self.is_over:
+            nursery.cancel_scope.cancel()
+
+    @property
+    def can_be_interrupted(self) -> bool:
+        """Whether the worker lives, and its channel is in order."""
+        return not (self.has_died or self.fault or (self._outbox and self._outbox.is_busy))
+
+    def after_interrupt(self, nursery: trio.Nursery) -> Exchange:
+        """One that waits for this step's last frame. Its questions to the host all fail."""
+        rest = Exchange(self._job, self._cell, self._transcript, self._gate)
+        rest.has_started, rest.reply, rest._is_interrupted = self.has_started, self.reply, True
+        rest._outbox = Outbox(self._cell.worker.channel, nursery)
+        self._is_interrupted = True
+        if self._is_asking_host:
+            rest._refuse_host_call()
+        return rest
+
+    async def serve_until(self, deadline: float) -> None:
+        """Until the job is over or its time is up. Time that it spent waiting for a stalled host is added."""
+        self._deadline = deadline
         while not self.is_over:
-            await trio.lowlevel.wait_readable(cell.events.fileno())
+            with trio.move_on_after(max(self._deadline - time.monotonic(), 0)):
+                await self._serve()
+            if self.is_over or (lost := self._look_at_deadline()) <= 0:
+                return
+            self._deadline, self._blocked_since = time.monotonic() + lost, None
+            self._cell.tell("resume", self._deadline)
+
+    async def _serve(self) -> None:
+        listener = None if self._is_interrupted else self._job.listener
+        while not self.is_over:
+            await trio.lowlevel.wait_readable(self._cell.events.fileno())
+            if (now := time.monotonic()) >= self._deadline:
+                return
+            self._last_served = now
             self.pump()
-            if job.listener and self._transcript.undelivered and not self.is_over:
-                await job.listener()
+            if listener and self._transcript.undelivered and not self.is_over:
+                try:
+                    await listener()
+                except trio.Cancelled:
+                    self._last_served = time.monotonic()  # waiting for a slow reader is no stall
+                    raise
+
+    def _look_at_deadline(self) -> float:
+        """Take what came in time, as the cell has let nothing run since. Returns the seconds owed to it."""
+        was_asking = self._is_asking_host
+        self._read_cell()
+        if not self.limit:
+            self.pump()
+        if self.is_over or was_asking or self._blocked_since is None:
+            return 0
+        return self._deadline - max(self._blocked_since, self._last_served)
 
     def pump(self) -> None:
         """Deal with whatever is waiting."""
@@ -167,6 +228,8 @@ class Exchange:
             done, total = (endings.field(frame, name, int | float | None) for name in ("done", "total"))
             text = self._transcript.redact(endings.field(frame, "text", str | None))
             self._transcript.announce(Event("progress", Progress(done, total, text)))
+        elif kind == "host_call" and self._is_interrupted:
+            self._refuse_host_call()
         elif kind == "host_call" and self._outbox and not (self._is_asking_host or self._outbox.is_busy):
             self._is_asking_host = True
             parts = (
@@ -178,10 +241,14 @@ class Exchange:
 
     async def _answer_host_call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> None:
         message = await self._job.host_functions.answer(name, arguments, keywords, self._limits.message)
-        self._is_asking_host = False
-        # A step may have been rolled back meanwhile, and the restored worker has asked nothing.
-        if not self.is_over and self._frames is self._cell.worker.frames:
+        # A step may have been stopped meanwhile, and the worker then no longer waits for this answer.
+        if not (self.is_over or self._is_interrupted) and self._frames is self._cell.worker.frames:
+            self._is_asking_host, self._last_served = False, time.monotonic()
             self._send(lambda outbox: outbox.send(message))
+
+    def _refuse_host_call(self) -> None:
+        answer = {"code": "cave_sandbox_host_function_failed", "message": "the step was interrupted"}
+        self._send(lambda outbox: outbox.send(answer))
 
     def _read_report(self) -> None:
         self._cell.worker.read_report()
@@ -218,6 +285,8 @@ class Exchange:
         """A message from the cell or the keeper."""
         if message[0] == "limit":
             self.limit = message[1]
+        elif message[0] == "paused" and message[1] == self._deadline:
+            self._blocked_since = message[2]
         elif message[0] == "exited":
             self.status = message[1]
             self._on_death()

@@ -96,7 +96,7 @@ class Session:
         self._run = run
 
     async def exec(self, code: str, **arguments: Unpack[StepArguments]) -> Result:
-        """Run `code`. If it is cancelled or hits a limit, the variables are as they were before it."""
+        """Run `code`. If it is cancelled or hits a limit, it is rolled back, or else interrupted."""
         check_keywords(arguments, StepArguments)
         state = self._state
         jobs: list[Job] = []

@@ -1,11 +1,10 @@
-"""A session: one worker that serves step after step, and is rolled back when a step has to be killed."""
+"""A session: one worker that serves step after step, and outlasts a step that has to be stopped."""
 
 from __future__ import annotations
 
 import os
-import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -69,18 +68,14 @@ class SessionState:
 
     @trio.lowlevel.enable_ki_protection
     async def _start(self, job: Job, transcript: Transcript) -> Result:
-        self._rescue, theirs = socket.socketpair()
-        with theirs, ExitStack() as on_failure, job.stoppable():
-            on_failure.enter_context(self._rescue)
+        with job.stoppable():
             self._pool, self._cell = await job.lane.take(job.workspace, imports_late=True)
-            on_failure.pop_all()
             self.is_open = True
             self._supervisor.on_close.add(self._release)
             with trio.CancelScope(shield=True):
                 nursery = await self._supervisor.nursery.start(self._hold_connections)
             self._gate = Gate(job, self._cell, transcript, nursery)
-            job.descriptors = [theirs.fileno()]
-            exchange = await self._saved.begin(job, self._cell, self._gate, self._rescue)
+            exchange = await self._saved.begin(job, self._cell, self._gate)
             if not self._saved.is_saved:
                 endings.conclude(job, exchange, transcript, Usage(), {})
                 raise endings.invalid_output("the session did not start afresh")
@@ -107,7 +102,7 @@ class SessionState:
         exchange = Exchange(job, self._cell, transcript, self._gate)
         exchange.has_started = not job.request["files"]  # nothing else can be refused
         try:
-            usage = await self._run_step(job, exchange)
+            usage = await self._run_step(job, exchange, transcript)
         finally:
             job.lane.set_aside(self._cell, transcript, has_ended=False)
         with trio.CancelScope(shield=True):
@@ -120,7 +115,8 @@ class SessionState:
         try:
             return endings.conclude(job, exchange, transcript, usage, made)
         except SandboxError as error:
-            raise step_endings.reword(error, self._saved.ending) from None
+            aftermath, self._saved.aftermath = self._saved.aftermath, ""
+            raise step_endings.reword(error, self._saved.ending, aftermath) from None
 
     async def run_command(self, job: Job, transcript: Transcript) -> Result:
         """In a cell of its own, under the rules for commands, with this session's scratch space."""
@@ -135,30 +131,31 @@ class SessionState:
         if any(message[0] in ("limit", "exited") for message in said):
             assert self._unreported
             limit = next((message[1] for message in said if message[0] == "limit"), None)
-            self._unreported.write("stderr", step_endings.note_of_restoring(limit))
-            await self._saved.roll_back()
+            await self._saved.restore(limit, self._unreported)
         if not scratch:
             raise await self._saved.lose("its sandbox died")
         return scratch[0]
 
-    async def _run_step(self, job: Job, exchange: Exchange) -> Usage:
-        """However this exits, the step has either finished within its limits or been rolled back."""
+    async def _run_step(self, job: Job, exchange: Exchange, transcript: Transcript) -> Usage:
+        """However this exits, the step has either finished within its limits or been stopped."""
         cell, began = self._cell, time.monotonic()
         cpu_before = cell.worker.cpu_seconds() or 0.0
         async with trio.open_nursery() as nursery:
-            job.stoppable(nursery.cancel_scope).deadline = trio.current_time() + job.timeout
+            job.stoppable(nursery.cancel_scope)
             try:
                 await exchange.run(nursery)
             finally:
                 wall_seconds = time.monotonic() - began
                 cpu_after, peak = cell.worker.measure() or (cpu_before, 0)
                 job.usage = Usage(wall_seconds, max(cpu_after - cpu_before, 0.0), peak)
-                await self._end_step(job, exchange, job.usage)
                 if nursery.child_tasks:
                     nursery.cancel_scope.cancel()
+                await self._end_step(job, exchange, transcript, job.usage)
         return job.usage
 
-    async def _end_step(self, job: Job, exchange: Exchange, workers_own: Usage) -> None:
+    async def _end_step(
+        self, job: Job, exchange: Exchange, transcript: Transcript, workers_own: Usage
+    ) -> None:
         said: Said = []
         if exchange.reply:
             if _could_have_passed_a_limit(job, exchange.reply, workers_own):
@@ -172,13 +169,13 @@ class SessionState:
         if exchange.reply and not exchange.has_failed:
             self._saved.unconfirmed = job
         else:
-            said += (last_words := await self._saved.roll_back(exchange))
+            said += (last_words := await self._saved.stop_step(job, exchange, transcript))
             exchange.reply = None
             for message in last_words:
                 if message[0] != "exited":  # that death is our own doing
                     exchange.hear(message)
         for message in said:
-            if message[0] in ("measured", "limit", "rolled back"):
+            if message[0] in ("measured", "limit", "halted", "rolled back"):
                 *_, cpu_seconds, peak = message
                 usage = job.usage or workers_own
                 job.usage = Usage(
@@ -197,12 +194,15 @@ class SessionState:
         return self._saved.unconfirmed is job
 
     async def undo(self, job: Job) -> None:
-        """Its caller was cancelled. If the step had finished by then, it is rolled back all the same."""
+        """Its caller was cancelled. If the step had finished by then, it is stopped all the same."""
         if self._saved.unconfirmed is job and self.turn.value and not self._saved.ending:
             self.turn.acquire_nowait()
             self._supervisor.jobs.add(job)
             try:
-                await self._saved.roll_back()
+                self._unreported = self._unreported or Transcript(self._saved.job)
+                finished = Exchange(job, self._cell, self._unreported, self._gate)
+                finished.reply = {"type": "value"}
+                await self._saved.stop_step(job, finished, self._unreported)
             finally:
                 self.turn.release()
                 self._supervisor.forget(job)
@@ -228,7 +228,7 @@ class SessionState:
         if self.is_open:
             self.is_open = False
             self._connections.cancel()
-            self._rescue.close()
+            self._saved.close()
             if self._borrower:
                 self._borrower.give_back(self._lend_scratch)
             self._pool.release(self._cell)

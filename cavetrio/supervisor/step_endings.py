@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..errors import LimitExceeded, SandboxError, ToolFailed, WorkerFailed
 
 _LOST = "cave_sandbox_session_lost"
-_RESTORED = "The variables are as they were before this step; files keep its changes."
+ROLLED_BACK = "The variables are as they were before this step; files keep its changes."
 _KEPT = "The session goes on, with whatever the step did before it failed."
 _HINTS = {  # by the exception's type
     "SyntaxError": "Correct the code. The session goes on.",
@@ -14,13 +14,47 @@ _HINTS = {  # by the exception's type
     "EOFError": f"A step has no keyboard for input(): put values in the code, or in files=. {_KEPT}",
     "ModuleNotFoundError": f"Only the host's installed libraries and the workspace can be imported. {_KEPT}",
 }
-_OBSTACLES = {  # by the worker's name for each
-    "threads": "its state cannot be saved once a native thread pool, such as polars's, has started",
-    "fork": "there was no room for the process that holds its saved state",
+_OBSTACLES = {  # why the sleeping copy cannot stand in for the worker
+    "files": "a file that the session has open for writing is locked, mapped or changed",
+    "processes": "processes from earlier steps were running",
+    "threads": "threads from earlier steps were running",
+    "pool": "no state can be saved once a native thread pool, such as polars's, has started",
+    "fork": "there was no room for the process that holds the saved state",
+    "gone": "the saved state had been given up to make room in limits.memory, or was killed",
+    "stale": "the saved state could not be resumed safely, as when a library holds a file locked or mapped",
 }
 
 
-def reword(error: SandboxError, ending: SandboxError | None) -> SandboxError:
+def explain(obstacle: object) -> str:
+    return _OBSTACLES.get(str(obstacle), _OBSTACLES["gone"])
+
+
+def interrupted(obstacle: object) -> str:
+    return (
+        f"The step was interrupted rather than rolled back, because {explain(obstacle)}. "
+        "The variables and files are as it left them."
+    )
+
+
+def killed(*, was_interrupted: bool, has_closed_files: bool) -> str:
+    before = "An interrupt did not stop the step, so it was killed with all threads and processes. "
+    after = " Files and databases that were open for writing have been closed: open them again."
+    return (before if was_interrupted else "") + ROLLED_BACK + (after if has_closed_files else "")
+
+
+def restarted(obstacle: object) -> str:
+    return (
+        f"The interpreter was killed and could not be restored, because {explain(obstacle)}. The session "
+        "goes on in a new interpreter: its files are kept, but its variables and imports are gone."
+    )
+
+
+def aftermath_of(error: SandboxError) -> str:
+    """The part of a step's hint that says what became of the session."""
+    return error.hint.rpartition("\n")[2]
+
+
+def reword(error: SandboxError, ending: SandboxError | None, aftermath: str) -> SandboxError:
     """`ending` is the session's own, if it has ended."""
     if isinstance(error, ToolFailed):
         if not (error.result and error.result.denials) and "ToolError" in error.hint:
@@ -31,7 +65,7 @@ def reword(error: SandboxError, ending: SandboxError | None) -> SandboxError:
     elif ending and ending.code == _LOST:
         return WorkerFailed(_LOST, f"{error.message}, and {ending.message}", ending.hint, error.result)
     elif isinstance(error, LimitExceeded | WorkerFailed):
-        error.hint = f"{error.hint.replace('one call', 'one step')} {_RESTORED}"
+        error.hint = f"{error.hint.replace('one call', 'one step')}\n{aftermath}".rstrip()
     return error
 
 
@@ -41,13 +75,12 @@ def lost(cause: str) -> SandboxError:
     )
 
 
-def why_unsaved(obstacle: object) -> str:
-    return _OBSTACLES.get(str(obstacle), "the process that held its saved state was killed")
+def note_of_stopping(aftermath: str) -> bytes:
+    return f"cavetrio: the last step was cancelled. {aftermath}\n".encode()
 
 
-def note_of_restoring(limit: str | None) -> bytes:
+def note_of_restoring(limit: str | None, aftermath: str) -> bytes:
     cause = f"passed limits.{limit}" if limit else "died"
     return (
-        f"cavetrio: between steps the session {cause}. Its threads and processes have ended, "
-        "and its variables are as the last step left them.\n"
+        f"cavetrio: between steps the session {cause}. Its threads and processes have ended. {aftermath}\n"
     ).encode()

@@ -11,6 +11,9 @@ CHANNEL = 3
 HEADER = struct.Struct(">I")
 # How the template reports a worker's end: wait status, CPU seconds, peak resident bytes.
 EXIT_REPORT = struct.Struct("=idQ")
+# What the supervisor sends a session's sleeping copy, on a socket of their own, and the answers to the first.
+ASK_COPY, WAKE_COPY = b"?", b"+"
+CAN_STAND_IN, HAS_STALE_FILES = b"y", b"n"
 
 _OPENING = b'{"type":'
 # Two bytes of JSON can make a list of a hundred in the host, which its collector then has to walk.

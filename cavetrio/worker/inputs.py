@@ -1,4 +1,4 @@
-"""Applies a request's `env=` and `files=`. The worker writes them, so a planted link leads nowhere new."""
+"""Applies a request's `files=`. The worker writes them, so a planted link leads nowhere new."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 def apply_inputs(request: dict[str, Any], workspace: str) -> bytes | None:
     """Returns a refusal if a file cannot be written."""
-    if request["env"]:
-        os.environ.update(request["env"])
     for name, content in request.pop("files").items():
         try:
             _write(workspace, name, content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import gc
 import marshal
 import sys
@@ -14,7 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..wire import codec
 from ..wire.objects import loaded_class
+from . import pools
+from .environment import Environment
 from .failures import describe_failure
+from .preloading import preload
 from .shutdown import forget_template_hooks
 
 if TYPE_CHECKING:
@@ -25,32 +29,48 @@ class Libraries:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.entry = program["entry"]
+        self.environment = Environment()
         self._generators: list[Any] = []
+        self._pools: list[Any] | None = None
 
     def load(self) -> bytes | None:
         """Returns a report if a module of `sources.preload` fails."""
+        with self.environment.watching():
+            if failure := self._import():
+                return failure
+        # Libraries leave idle threads, and a worker that is forked beside them works all the same.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="cavetrio[.]worker[.]")
+        self._generators = _find_generators()
+        self._pools = pools.find_pools() if _thread._count() else None
+        forget_template_hooks()
+        return None
+
+    def _import(self) -> bytes | None:
         program = self._program
         for name in program["libraries"]:
             try:
                 import_module(name)
             except BaseException:
                 continue  # the user's own import will raise it again, where it may be expected
+        staged = set(program["code"])
         _serve_compiled_sources(program.pop("code"))  # type: ignore[misc]
         sys.path[:0] = program["import_paths"]
         for name in [name for name in sys.modules if name.partition(".")[0] in program["shadowed"]]:
             del sys.modules[name]
         for name in program["preload"]:
             try:
-                import_module(name)
+                preload(name, staged)
             except BaseException as error:
                 return codec.encode(describe_failure("import_failed", error))
-        # Libraries leave idle threads, and a worker that is forked beside them works all the same.
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module="cavetrio[.]worker[.]")
-        self._generators = _find_generators()
-        forget_template_hooks()
         return None
 
-    def reseed(self) -> None:
+    def adopt(self) -> None:
+        """In a new worker, make what the libraries hold its own."""
+        if self._pools is not None:
+            pools.restart_after_fork(self._pools)
+        self._reseed()
+
+    def _reseed(self) -> None:
         """A generator that was made before the fork would give every call the same numbers."""
         for generator in self._generators:
             if hasattr(generator, "seed"):

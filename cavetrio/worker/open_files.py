@@ -44,7 +44,7 @@ class OpenFiles:
         written = {
             (descriptor, status.st_ino)
             for descriptor, status in open_descriptors().items()
-            if stat.S_ISREG(status.st_mode) and _is_writable(descriptor)
+            if stat.S_ISREG(status.st_mode) and is_writable(descriptor)
         }
         if written and (written != self._written or not all(_is_open(each()) for each in self._objects)):
             descriptors = {descriptor for descriptor, _ in written}
@@ -64,7 +64,7 @@ def _count_descriptors() -> int:
     return os.stat("/proc/self/fd").st_size
 
 
-def _is_writable(descriptor: int) -> bool:
+def is_writable(descriptor: int) -> bool:
     try:
         return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
     except OSError:

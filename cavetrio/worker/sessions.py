@@ -7,23 +7,26 @@ import os
 from _socket import socket
 from typing import Any, NoReturn
 
-from . import shutdown
+from . import pools, shutdown
 from .channel import STARTED, Channel
 from .inputs import apply_inputs
+from .interrupts import Interrupts
 from .loading import Libraries
 from .open_files import OpenFiles
 from .snapshot import Snapshot
 from .steps import Interpreter
 
-_REHEARSAL = marshal.dumps({"code": "x", "room": 1 << 20, "env": {}, "files": {}})
+_REHEARSAL = marshal.dumps({"code": "x", "room": 1 << 20, "files": {}})
 
 
 def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     channel = Channel()
-    libraries.reseed()
+    libraries.adopt()
     opening, (rescue,) = channel.receive()
-    os.environ.update(opening["env"])
-    interpreter, open_files, snapshot = Interpreter(), OpenFiles(), Snapshot(socket(fileno=rescue))
+    if refused := libraries.environment.apply(opening):
+        channel.finish(refused)
+    interrupts = Interrupts()
+    interpreter, open_files, snapshot = Interpreter(interrupts), OpenFiles(), Snapshot(socket(fileno=rescue))
     steps = 0
     # Between steps the channel is ours: a thread's question to the host waits for the next step.
     channel.asking.acquire()
@@ -31,7 +34,8 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
         if snapshot.replace():
             channel = channel.reopen()
             continue
-        channel.send(b'{"type":"saved","steps":%d,"obstacle":"%b"}' % (steps, snapshot.obstacle.encode()))
+        interrupts.prepare()
+        channel.send(snapshot.report(steps))
         # After a fork, each page that is written costs a fault. Better now than during the step.
         apply_inputs(marshal.loads(_REHEARSAL), options["workspace"])
         interpreter.rehearse()
@@ -51,5 +55,22 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
             open_files.flush()
         channel.send(reply)
         del request, reply
-        channel.receive()  # until the supervisor says that the step stands, the copy may still be needed
+        # Until the supervisor says that the step stands, the copy may still be needed.
+        if channel.receive()[0].get("interrupted"):
+            _tidy_up(channel, interpreter, interrupts, open_files)
         steps += 1
+
+
+def _tidy_up(
+    channel: Channel, interpreter: Interpreter, interrupts: Interrupts, open_files: OpenFiles
+) -> None:
+    """End what an interrupted step has left running. If it will not end, the copy takes over."""
+    if interpreter.has_ignored_interrupt:
+        os._exit(1)
+    interpreter.cancel_tasks()
+    if (threads := interrupts.stop_threads()) is None:
+        os._exit(1)
+    open_files.flush()
+    channel.send(b'{"type":"stopped"}')
+    channel.receive()  # by now the cell has killed the step's processes
+    pools.restart_after_interrupt(threads)

@@ -14,14 +14,15 @@ from contextlib import suppress
 
 from ..linux import prctl
 from ..wire import layout, packets
-from ..wire.frames import CHANNEL
+from ..wire.frames import ASK_COPY, CAN_STAND_IN, CHANNEL, HAS_STALE_FILES
+from . import pools
+from .interrupts import idle_executor_threads
+from .native_threads import hangs_a_fork, native_threads, pause_openmp
 from .open_files import open_descriptors
+from .stale_files import CannotResume, WrittenFiles
 
-# Threads of these pools do not survive a fork, and the library waits for them for ever.
-_FATAL_THREADS = ("polars", "rayon", "tokio", "async-executor")
-_IDLE_THREADS = ("polars-ooc",)  # importing polars starts this cleaner, which nothing waits for
 _ALL_SIGNALS = _signal.valid_signals()
-_OMP_PAUSE_SOFT = 1
+_REPORT = b'{"type":"saved","steps":%d,"obstacle":"%b","children":%d,"closed":%d}'
 
 
 class Snapshot:
@@ -29,30 +30,65 @@ class Snapshot:
         self._rescue = rescue
         self._copy = 0
         self._known_threads: set[str] = set()
-        self.obstacle = ""  # why there is no copy: "threads" or "fork"
+        # Why there is no copy ("pool", "fork"), or why it would lack something ("threads").
+        self._obstacle = ""
+        self._has_children = False
+        self._has_closed_files = False
+
+    def report(self, steps: int) -> bytes:
+        """The frame that says that the state after so many steps is saved."""
+        has_closed_files, self._has_closed_files = self._has_closed_files, False
+        return _REPORT % (steps, self._obstacle.encode(), self._has_children, has_closed_files)
 
     def replace(self) -> bool:
         """Returns False here, and True in the copy if it is ever woken."""
         self._discard()  # first: where subprocesses are not allowed, only a lone process may fork
-        self.obstacle = "" if self._prepare_threads() else "threads"
-        if self.obstacle:
+        self._has_children = _has_children()
+        threads = native_threads()
+        self._obstacle = "pool" if any(map(hangs_a_fork, threads.values())) else ""
+        if self._obstacle:
             return False
+        if not self._known_threads.issuperset(threads):  # looking for the runtime takes a millisecond
+            pause_openmp()
+            self._known_threads = set(threads)
         # What a fork shares or resets, rather than copies.
         descriptors = open_descriptors()
-        positions = _positions(descriptors)
+        positions, written = _positions(descriptors), WrittenFiles(descriptors)
         random = sys.modules.get("random")
         random_state = random and random.getstate()
         had_threads = _thread._count() > 0
-        if not self._fork(descriptors):
+        is_collecting = gc.isenabled()
+        gc.disable()  # in the copy, no finalizer may run until what is stale has been closed
+        is_copy = self._fork(descriptors, written)
+        if is_copy:
+            if had_threads:
+                _free_stream_locks()
+            self._close_stale_files(written)
+        if is_collecting:
+            gc.enable()
+        if not is_copy:
+            # Libraries that expect forks have just ended their threads. The copy lacks any that are left.
+            is_busy = had_threads and _thread._count() > len(idle_executor_threads())
+            if not self._obstacle and (is_busy or (threads and native_threads())):
+                self._obstacle = "threads"
             return False
         for descriptor, position in positions.items():
             with suppress(OSError):  # a library closed it after the fork, as matplotlib does its fonts
                 os.lseek(descriptor, position, os.SEEK_SET)
         if random:
             random.setstate(random_state)
-        if had_threads:
-            _recover_from_threads()
+        pools.restart_after_fork(pools.find_pools())
         return True
+
+    def _close_stale_files(self, written: WrittenFiles) -> None:
+        try:
+            closed = written.close_stale()
+        except (CannotResume, OSError):
+            os._exit(0)  # the session goes on in a new interpreter
+        if closed:
+            self._has_closed_files = True
+            with suppress(OSError):
+                os.write(2, os.fsencode(f"cavetrio: no longer open for writing: {', '.join(closed)}\n"))
 
     def _discard(self) -> None:
         with suppress(ChildProcessError):  # a step has reaped it
@@ -61,29 +97,16 @@ class Snapshot:
                 os.waitpid(self._copy, 0)
         self._copy = 0
 
-    def _prepare_threads(self) -> bool:
-        """Stop the native pools that can start again by themselves. False if one that cannot is left."""
-        threads = os.listdir("/proc/self/task")[1:]
-        if len(threads) <= _thread._count():
-            return True
-        names = map(_name_of, threads)
-        if any(name.startswith(_FATAL_THREADS) and not name.startswith(_IDLE_THREADS) for name in names):
-            return False
-        if not self._known_threads.issuperset(threads):  # looking for the runtime takes a millisecond
-            _pause_openmp()
-            self._known_threads = set(threads)
-        return True
-
-    def _fork(self, descriptors: dict[int, os.stat_result]) -> bool:
+    def _fork(self, descriptors: dict[int, os.stat_result], written: WrittenFiles) -> bool:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)  # no handler may run in the copy
         prctl.set_name(layout.SAVED_STATE)
         try:
             self._copy = os.fork()
         except OSError:
-            self.obstacle = "fork"
-        is_copy = not (self._copy or self.obstacle)
+            self._obstacle = "fork"
+        is_copy = not (self._copy or self._obstacle)
         if is_copy:
-            self._sleep_until_needed(descriptors)
+            self._sleep_until_needed(descriptors, written)
         elif self._copy:
             with suppress(OSError):
                 os.setpgid(self._copy, self._copy)  # a step may kill its own process group
@@ -91,12 +114,14 @@ class Snapshot:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         return is_copy
 
-    def _sleep_until_needed(self, descriptors: dict[int, os.stat_result]) -> None:
+    def _sleep_until_needed(self, descriptors: dict[int, os.stat_result], written: WrittenFiles) -> None:
         try:
             del descriptors[self._rescue.fileno()]
             _hang_up(descriptors)
             self._rescue.setblocking(True)
-            _, (channel,) = packets.receive_bytes(self._rescue, 1)
+            while (message := packets.receive_bytes(self._rescue, 1))[0] == ASK_COPY:
+                self._rescue.send(HAS_STALE_FILES if written.any_is_stale() else CAN_STAND_IN)
+            (channel,) = message[1]
             os.dup2(channel, CHANNEL, inheritable=False)
             os.close(channel)
             while _signal.sigtimedwait(_ALL_SIGNALS, 0):
@@ -148,33 +173,17 @@ def _wakes_a_loop(descriptor: int) -> bool:
         return False
 
 
-def _name_of(thread: str) -> str:
+def _has_children() -> bool:
     try:
-        with open(f"/proc/self/task/{thread}/comm", errors="replace") as name:
-            return name.read()
-    except OSError:
-        return ""
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
-def _pause_openmp() -> None:
-    """GNU's runtime would wait for ever for the threads that a fork leaves behind. Wheels bring their own."""
-    import ctypes
-
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        paths = {line[line.index("/") : -1] for line in maps if "/libgomp" in line}
-    for path in paths:
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
-
-
-def _recover_from_threads() -> None:
-    """The fork left them behind, perhaps holding a stream's lock, or due to do an executor's work."""
+def _free_stream_locks() -> None:
+    """A thread that the fork left behind may have held one."""
     for stream in (sys.__stdout__, sys.__stderr__):
         with suppress(AttributeError, ValueError):
             if isinstance(buffer := stream.buffer, io.BufferedWriter):  # type: ignore[union-attr]
                 buffer.__init__(buffer.raw)  # type: ignore[misc]
-    if executors := sys.modules.get("concurrent.futures.thread"):
-        for each in gc.get_objects():
-            if issubclass(type(each), executors.ThreadPoolExecutor):
-                each._threads, each._idle_semaphore = set(), sys.modules["threading"].Semaphore(0)
-                each._work_queue = type(each._work_queue)()

@@ -15,6 +15,7 @@ from ..wire import codec
 from ..wire.frames import weight
 from .displays import Displays, length_of, text_of
 from .failures import describe_failure
+from .interrupts import Interrupts
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LAST = "<value>"  # no code can name it
@@ -24,7 +25,10 @@ _Show = Callable[[Any], list[dict[str, Any]]]
 
 
 class Interpreter:
-    def __init__(self) -> None:
+    def __init__(self, interrupts: Interrupts) -> None:
+        self._interrupts = interrupts
+        self.has_ignored_interrupt = False  # the last step ran to its end in spite of one
+        self._earlier_tasks: set[Any] = set()
         module = sys.modules["__main__"] = ModuleType("__main__")  # so that pickle finds what steps define
         self._names = vars(module)
         self._count = 0
@@ -36,10 +40,29 @@ class Interpreter:
     def run(self, source: str, room: int) -> bytes:
         """The reply, in at most `room` bytes."""
         self._count += 1
-        return self._run(source, f"<step {self._count}>", self._names, self._displays.take, room)
+        self.has_ignored_interrupt = False
+        try:
+            self._interrupts.enter_step()
+            reply = self._run(source, f"<step {self._count}>", self._names, self._displays.take, room)
+            self._interrupts.is_in_step = False
+        except KeyboardInterrupt as error:  # before the code ran, or while its outcome was described
+            self._interrupts.is_in_step = False
+            reply = _fit(describe_failure("raised", error), None, [], room)
+        return reply
+
+    def cancel_tasks(self) -> None:
+        """Those of an interrupted step, which would otherwise go on when a later one awaits."""
+        if tasks := self._tasks() - self._earlier_tasks:
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(sys.modules["asyncio"].gather(*tasks, return_exceptions=True))
+
+    def _tasks(self) -> set[Any]:
+        return sys.modules["asyncio"].all_tasks(self._loop) if self._loop else set()
 
     def rehearse(self) -> None:
-        """Take the path of a step, and leave no trace."""
+        """Ahead of each step, take its path, and leave no trace."""
+        self._earlier_tasks = self._tasks()
         self._run(_REHEARSAL, "<rehearsal>", {}, lambda _: [], 1 << 20)
 
     def _run(self, source: str, name: str, names: dict[str, Any], show: _Show, room: int) -> bytes:
@@ -50,7 +73,7 @@ class Interpreter:
         except BaseException as error:  # `sys.exit()` too: the state is worth more than the wish to leave
             value, reply = None, describe_failure("raised", error)
         else:
-            reply = {"type": "value"}
+            reply, self.has_ignored_interrupt = {"type": "value"}, self._interrupts.has_come
         return _fit(reply, value, show(value), room)
 
     def _evaluate(self, code: CodeType, names: dict[str, Any]) -> Any:

@@ -27,9 +27,9 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     channel = Channel()
     if options["has_time"]:
         rehearse_libraries(channel)
-    libraries.reseed()
+    libraries.adopt()
     # A call's own variables, workspace or network must be there when the user's modules run.
-    request = _receive(channel, options) if options["imports_late"] else None
+    request = _receive(channel, libraries, options) if options["imports_late"] else None
     Channel.current = channel if request else None  # an answer from the host would race with the request
     try:
         tools = _import_tools(libraries.entry)
@@ -42,7 +42,7 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
         if not channel.has_message():
             _rehearse()
             apply_inputs(channel.rehearse(), options["workspace"])
-        request = _receive(channel, options)
+        request = _receive(channel, libraries, options)
     Channel.current = channel
     name = request["tool"]
     if name is None:
@@ -52,9 +52,9 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     _finish(channel, _call(channel, tools[name], signatures.get(name), request["params"]))
 
 
-def _receive(channel: Channel, options: dict[str, Any]) -> dict[str, Any]:
+def _receive(channel: Channel, libraries: Libraries, options: dict[str, Any]) -> dict[str, Any]:
     request, _ = channel.receive()
-    if refused := apply_inputs(request, options["workspace"]):
+    if refused := libraries.environment.apply(request) or apply_inputs(request, options["workspace"]):
         channel.finish(refused)
     return request
 

@@ -13,10 +13,10 @@ import trio
 import cavetrio
 from cavetrio import CallRefused, LimitExceeded, SandboxError, ToolFailed, WorkerFailed
 from tests.sandbox.pages import run_examples
+from tests.sandbox.steps import HANG, cancel, failure, step
 from tests.support import descendants, eventually, running
 
 LIMITS = {"memory": "128MiB", "disk": "4MiB", "processes": 8, "threads": 16, "message": "256KiB"}
-HANG = "print('begun', flush=True); import time; time.sleep(60)"
 
 
 @pytest.fixture(scope="module")
@@ -29,23 +29,6 @@ def box():
 def python(box):
     with box.session() as session:
         yield session
-
-
-def step(python, code, **arguments):
-    return python.exec(textwrap.dedent(code), **arguments)
-
-
-def failure(python, code, **arguments):
-    with pytest.raises(SandboxError) as caught:
-        step(python, code, **arguments)
-    return caught.value
-
-
-def interrupt(python, code=""):
-    """Run `code`, and then have the step killed."""
-    with python.stream(f"{code}\n{HANG}") as events:
-        while b"begun" not in next(events).data:
-            pass
 
 
 @pytest.mark.host_only
@@ -187,8 +170,8 @@ def test_a_step_that_takes_the_name_of_the_saved_state_cannot_hang_the_host(pyth
         print("begun", flush=True)
         time.sleep(60)
     """
-    interrupt(python, textwrap.dedent(code))
-    assert failure(python, "1").code == "cave_sandbox_session_lost"
+    cancel(python, textwrap.dedent(code))
+    assert b"new interpreter" in python.exec("1").stderr
 
 
 def test_cancelling_at_any_moment_either_keeps_the_step_or_undoes_it(run_async):
@@ -312,11 +295,11 @@ async def test_a_stalled_host_cannot_make_a_killed_step_look_finished():
         assert (await python.exec("x")).value == expected
 
 
-def test_a_rollback_ends_the_sessions_processes(python, marker):
+def test_a_crash_ends_the_sessions_processes(python, marker):
     python.exec(f"import subprocess; subprocess.Popen(['sh', '-c', 'sleep 60; : {marker}'])")
     python.exec("1")
     assert running(marker)
-    interrupt(python)
+    failure(python, "import os; os._exit(1)")
     assert not running(marker)
 
 
@@ -334,7 +317,7 @@ def test_files_left_open_are_written_out_and_a_rollback_does_not_repeat_them(pyt
     result = python.exec("log = open('log', 'a'); log.write('a'); source = open('in')", files={"in": "12"})
     assert result.files == {"log": b"a"}
     assert python.exec("log.write('b')").files == {"log": b"ab"}
-    interrupt(python, "source.read(); log.flush()")
+    cancel(python, "source.read(); log.flush()")
     result = python.exec("log.close(); log = open('log', 'a'); log.write('c'); source.read()")
     assert (result.value, result.files) == ("12", {"log": b"abc"})
 
@@ -346,7 +329,7 @@ def test_the_saved_state_does_not_hold_a_pipe_open(python):
 
 def test_random_numbers_roll_back_too(python):
     python.exec("import random; random.seed(1); expected = random.Random(1).random()")
-    interrupt(python, "random.random()")
+    cancel(python, "random.random()")
     assert python.exec("random.random() == expected").value is True
 
 
@@ -368,8 +351,7 @@ def test_threads_run_between_steps_and_a_rollback_leaves_executors_and_streams_u
     )
     eventually(lambda: python.exec("len(ticks)").value > 100)
     time.sleep(0.05)
-    with python.stream(HANG) as events:
-        next(event for event in events if event.kind == "stdout")
+    failure(python, "os._exit(1)")
     result = python.exec(
         "print(1, file=sys.stderr); pool.submit(abs, -1).result(), await asyncio.to_thread(int)"
     )
@@ -387,7 +369,7 @@ def test_without_subprocesses_a_step_cannot_fork_and_still_rolls_back():
     with cavetrio.open_sandbox_sync() as box, box.session(env={"A": "1"}) as python:
         python.exec("import os; os.environ['A'] += '2'")
         assert failure(python, "os.fork() or os._exit(0)").result.denials
-        interrupt(python, "os.environ['A'] = '3'")
+        cancel(python, "os.environ['A'] = '3'")
         assert python.exec("os.environ['A']").value == "12"
 
 
@@ -414,7 +396,7 @@ def test_a_connection_lasts_across_steps_but_not_across_a_rollback():
             with cavetrio.open_sandbox_sync(policy=policy) as box, box.session() as python:
                 python.exec(connect)
                 assert python.exec("link.send(b'one\\n'); link.recv(9).decode()").value == "one\n"
-                interrupt(python, "link.send(b'stale\\n')")
+                cancel(python, "link.send(b'stale\\n')")
                 assert python.exec("link.recv(9).decode()").value == ""
                 assert python.exec(f"{connect}; link.send(b'two\\n'); link.recv(9).decode()").value == "two\n"
         finally:
@@ -443,26 +425,13 @@ def test_numpy_pandas_and_matplotlib_are_displayed_and_survive_a_rollback(data_b
         )
         (table,) = python.exec("df = pd.DataFrame({'a': [1, 2]}); df").displays
         assert "<table" in table["text/html"] and table["text/plain"].endswith("1  2")
-        interrupt(python, "df['a'] *= 10; m += 1; plt.plot([5, 5])")
+        cancel(python, "df['a'] *= 10; m += 1; plt.plot([5, 5])")
         result = python.exec("int(df.a.sum()), (m @ m)[0, 0]")
         assert (result.value, result.displays) == ([3, 300], ())
         shown = python.exec("plt.plot([1, 2]); plt.show(); plt.close(); plt.plot([2, 1])").displays
         images = {base64.b64decode(each["image/png"]) for each in shown}
         assert len(images) == 2 and all(image.startswith(b"\x89PNG") for image in images)
         assert python.exec("1").displays == ()
-
-
-def test_polars_loses_the_session_only_if_it_needs_a_rollback(data_box):
-    with data_box.session() as python:
-        python.exec("import polars as pl")
-        interrupt(python)
-        python.exec("df = pl.DataFrame({'a': [1, 1, 2]})")
-        for _ in range(2):
-            assert python.exec("df.lazy().group_by('a').len().collect().height").value == 2
-        error = failure(python, "while True: pass", timeout=0.05)
-        assert (error.code, error.result is not None) == ("cave_sandbox_session_lost", True)
-        assert "within 0.05s" in error.message and "polars" in error.message
-        assert failure(python, "1").code == "cave_sandbox_session_lost"
 
 
 def test_openmp_works_after_a_rollback(python):
@@ -478,7 +447,7 @@ def test_openmp_works_after_a_rollback(python):
     """
     assert step(python, code).value == 3
     for _ in range(2):
-        interrupt(python)
+        cancel(python)
         assert python.exec("in_parallel()", timeout=10).value == 3
 
 
@@ -486,7 +455,7 @@ def test_a_file_that_a_library_closes_after_a_fork_does_not_lose_the_session(pyt
     step(
         python, "import os; font = open('font', 'wb'); os.register_at_fork(after_in_child=font.close); x = 1"
     )
-    interrupt(python, "x = 2")
+    cancel(python, "x = 2")
     assert step(python, "x").value == 1
 
 

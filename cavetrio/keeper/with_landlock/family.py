@@ -14,7 +14,7 @@ from ...linux import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Collection, Iterator
 
 _RLIMIT_LOCKS = 10
 _MOST_WALKS = 4
@@ -116,17 +116,15 @@ class Family:
             ended = [os.wait4(pid, os.WNOHANG) for pid in _own_children() if pid in self]
         return [each for each in ended if each[0]]
 
-    def kill(self, *, but: int | None) -> None:
+    def kill(self, *, but: Collection[int]) -> None:
         """Returns when they have gone."""
         self.is_dying = True
-        gone = {but}
+        gone = set(but)
         while left := [pid for pid in self.processes() if pid not in gone]:
             for pid in filter(self.__contains__, left):
-                _signal_group_of(pid, processes.SIGKILL if but is None else processes.SIGSTOP)
+                _signal_group_of(pid, processes.SIGSTOP if but else processes.SIGKILL)
                 processes.send_signal(pid, processes.SIGKILL)
             for pid in filter(self.__contains__, left):
                 processes.wait_for_exit(pid)
             gone.update(left)
-        if but:
-            processes.send_signal(but, processes.SIGCONT)
         self.is_dying = False

@@ -17,7 +17,7 @@ from .territory import Territory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
 
     from ...wire.blueprint import Blueprint, View
 
@@ -73,7 +73,7 @@ class LandlockSite:
         name_server.bind(self.name_server)
         return [os.dup(self._warden), name_server.detach(), os.open(self.door, os.O_PATH)]
 
-    def kill(self, *, but: int | None) -> None:
+    def kill(self, *, but: Collection[int] = ()) -> None:
         self.family.kill(but=but)
         with self.brokering:
             pass  # what the keeper had begun for them is now done too, and it begins nothing for the dead
@@ -111,7 +111,7 @@ class LandlockSite:
         return True
 
     def close(self) -> None:
-        self.kill(but=None)
+        self.kill()
         self.reap()
         with self.brokering:
             self.on_renewal()

@@ -16,6 +16,7 @@ from . import root, scratch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from resource import struct_rusage
 
     from ...wire.blueprint import Blueprint, View
@@ -77,20 +78,18 @@ class NamespaceSite:
             pass
         return ended
 
-    def kill(self, *, but: int | None) -> None:
+    def kill(self, *, but: Collection[int] = ()) -> None:
         """Returns when they have gone. No fork succeeds while a signal is pending, so none slips through."""
         _check_own_namespace()
-        if not processes.send_signal(-1, processes.SIGKILL if but is None else processes.SIGSTOP):
+        if not processes.send_signal(-1, processes.SIGSTOP if but else processes.SIGKILL):
             return
-        gone = {but}
+        gone = set(but)
         while left := [pid for pid in self.processes() if pid not in gone]:
             for pid in left if but else ():
                 processes.send_signal(pid, processes.SIGKILL)
             for pid in left:
                 processes.wait_for_exit(pid)
             gone.update(left)
-        if but:
-            processes.send_signal(but, processes.SIGCONT)
 
 
 def _check_own_namespace() -> None:

@@ -1,0 +1,100 @@
+"""Interrupts a step as Ctrl-C would, and ends the threads that it has started."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` turns each mask into enums, which is slow
+import _thread
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+_PATIENCE = 0.25  # seconds for the step's threads to end
+
+
+class Interrupts:
+    """SIGINT raises KeyboardInterrupt only inside a step. One that comes just before it waits for it."""
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self.is_in_step = False
+        self._owner = 0
+        self._earlier_threads: set[Any] = set()
+        _signal.signal(_signal.SIGINT, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        self.has_come = True
+        if self.is_in_step or os.getpid() != self._owner:
+            raise KeyboardInterrupt
+
+    def prepare(self) -> None:
+        """Ahead of each step."""
+        self.has_come, self._owner = False, os.getpid()
+        self._earlier_threads = python_threads()
+        _signal.siginterrupt(_signal.SIGINT, True)  # a library, such as polars, may have had waits restart
+
+    def enter_step(self) -> None:
+        self.is_in_step = True
+        if self.has_come:
+            raise KeyboardInterrupt
+
+    def stop_threads(self) -> set[Any] | None:
+        """Raise SystemExit in each of the step's threads. Returns them, or None if one has caught it.
+
+        One that is blocked gets the exception when it wakes, before it runs another line.
+        """
+        import ctypes
+
+        threads = python_threads() - self._earlier_threads
+        reached = set()
+
+        class Stop(SystemExit):
+            def __init__(self) -> None:
+                reached.add(_thread.get_ident())
+
+        queues = _executor_queues()
+        for thread in threads & set(queues):
+            _cancel_waiting_work(queues[thread])
+        for thread in threads - idle_executor_threads():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Stop))
+        threads -= set(queues)  # an executor's thread catches it, and is then idle
+        deadline = time.monotonic() + _PATIENCE
+        for thread in threads:
+            thread._invoke_excepthook = lambda _: None
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return None if any(each.is_alive() and each.ident in reached for each in threads) else threads
+
+
+def python_threads() -> set[Any]:
+    """All that `threading` has started."""
+    threading = sys.modules.get("threading")
+    if not (_thread._count() and threading):
+        return set()
+    others = set(threading.enumerate()) - {threading.main_thread()}
+    return {each for each in others if each.ident and not isinstance(each, threading._DummyThread)}
+
+
+def idle_executor_threads() -> set[Any]:
+    """Those of a ThreadPoolExecutor that wait for work."""
+    if not (queues := _executor_queues()):
+        return set()
+    frames, loop = sys._current_frames(), sys.modules["concurrent.futures.thread"]._worker.__code__
+    return {each for each in queues if each.ident in frames and frames[each.ident].f_code is loop}
+
+
+def _executor_queues() -> dict[Any, Any]:
+    module = sys.modules.get("concurrent.futures.thread")
+    return (
+        {thread: queue for thread, queue in module._threads_queues.items() if thread.is_alive()}
+        if module
+        else {}
+    )
+
+
+def _cancel_waiting_work(queue: Any) -> None:
+    with suppress(sys.modules["queue"].Empty):
+        while item := queue.get_nowait():
+            item.future.cancel()
+        queue.put(None)  # which tells the threads that their executor has shut down

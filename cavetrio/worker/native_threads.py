@@ -1,0 +1,58 @@
+"""Threads that libraries start outside Python. A fork has none of them, and may wait for them for ever."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+from contextlib import suppress
+
+from ..linux.processes import read_proc
+
+_FATAL = ("polars", "rayon", "tokio", "async-executor")  # pools that are known to hang a fork
+_IDLE = ("polars-ooc", "jemalloc_bg")  # cleaners that nothing waits for
+_EXITING = 4  # PF_EXITING
+_OMP_PAUSE_SOFT = 1
+
+
+def thread_ids() -> list[str]:
+    """All but the main thread's."""
+    return os.listdir("/proc/self/task")[1:]
+
+
+def native_threads() -> dict[str, str]:
+    """The name of each, by its id."""
+    threads = thread_ids()
+    if len(threads) <= _thread._count():
+        return {}
+    threading = sys.modules.get("threading")
+    known = threading.enumerate() if threading else ()
+    of_python = {str(each.native_id) for each in known if type(each).__name__ != "_DummyThread"}
+    found = {}
+    for thread in set(threads) - of_python:
+        with suppress(OSError):  # it has just ended
+            head, _, fields = read_proc(f"/proc/self/task/{thread}/stat").rpartition(b")")
+            name = head.partition(b"(")[2].decode(errors="replace")
+            if not (name.startswith(_IDLE) or int(fields.split()[6]) & _EXITING):
+                found[thread] = name
+    return found
+
+
+def hangs_a_fork(name: str) -> bool:
+    return name.startswith(_FATAL)
+
+
+def loaded_libraries(*parts: str) -> set[str]:
+    """The paths of the shared libraries whose names hold any of `parts`."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        paths = {line[line.index("/") : -1] for line in maps if "/" in line}
+    return {path for path in paths if any(part in os.path.basename(path) for part in parts)}
+
+
+def pause_openmp() -> None:
+    """End the threads of GNU's runtime, which starts them again as needed. Wheels bring their own."""
+    import ctypes
+
+    for path in loaded_libraries("libgomp"):
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
