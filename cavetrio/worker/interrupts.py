@@ -11,6 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 _PATIENCE = 0.25  # seconds for the step's threads to end
+# A pool's process that is interrupted in these would die holding a lock, and its pool could never close.
+_FRAGILE = ("multiprocessing.synchronize", "multiprocessing.popen_fork")
 
 
 class Interrupts:
@@ -23,9 +25,12 @@ class Interrupts:
         self._earlier_threads: set[Any] = set()
         _signal.signal(_signal.SIGINT, self._on_signal)
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, _: int, frame: Any) -> None:
         self.has_come = True
-        if self.is_in_step or os.getpid() != self._owner:
+        if os.getpid() == self._owner:
+            if self.is_in_step:
+                raise KeyboardInterrupt
+        elif not (frame and frame.f_globals.get("__name__") in _FRAGILE):
             raise KeyboardInterrupt
 
     def prepare(self) -> None:

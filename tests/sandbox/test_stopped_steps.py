@@ -223,10 +223,11 @@ def test_a_pool_works_after_an_interrupt_and_after_a_kill(python, kind):
 
 def test_a_step_that_is_interrupted_inside_its_own_pool_ends_in_good_order(python):
     python.exec("import multiprocessing, subprocess, time; child = subprocess.Popen(['sleep', '60'])")
-    with python.stream(
-        "with multiprocessing.Pool(2) as pool: print(flush=True); pool.map(time.sleep, [60])"
-    ) as events:
-        next(events)
+    python.exec("def nap(_): print('begun', flush=True); time.sleep(60)")
+    with python.stream("with multiprocessing.Pool(2) as pool: pool.map(nap, [1, 2])") as events:
+        printed = b""
+        while printed.count(b"begun") < 2:
+            printed += next(events).data
     assert python.exec("child.poll(), multiprocessing.active_children()").value == [None, []]
 
 
