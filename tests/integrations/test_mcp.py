@@ -165,6 +165,14 @@ def test_python_and_commands_share_state_that_outlasts_a_limit(server):
     assert server.text("run_python", code=code) == "42\n\nstdout:\nhi"
 
 
+def test_the_model_hears_when_a_step_was_interrupted_and_not_rolled_back(server):
+    server.text("run_python", code="log = open('log.txt', 'w'); stage = 1")
+    code = "stage = 2; log.write('a'); log.flush()\nwhile True: pass"
+    text = server.text("run_python", is_error=True, code=code, timeout=1)
+    assert "interrupted rather than rolled back" in text and "as they were" not in text
+    assert server.text("run_python", code="log.close(); stage") == "2"
+
+
 def test_images_get_through(server):
     image = server.call("draw").content[1]
     assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", b"\x89PNG\r\n\x1a\npixels")
@@ -229,13 +237,25 @@ def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(workben
     assert list(workbench.tools()) == ["run_python", "run_command"]
     workbench.text("run_command", command="echo $WORD > out.txt")
     assert (project / "repos/app/out.txt").read_text() == "hello\n"
-    before = set(descendants())
-    workbench.text("run_python", code="kept = 1")
-    copy = eventually(lambda: set(running("cavetrio-saved")) & set(descendants()) - before)
-    os.kill(max(copy), signal.SIGKILL)
-    steps = ("import os; os._exit(0)", "kept")  # the loss may come to light in either
-    texts = [workbench.text("run_python", is_error=True, code=code) for code in steps]
-    assert sum("starts afresh" in text for text in texts) == 1, texts
+
+    def save_state():
+        before = set(descendants())
+        workbench.text("run_python", code="kept = 1")
+        return max(eventually(lambda: set(running("cavetrio-saved")) & set(descendants()) - before))
+
+    def times_told(words):
+        steps = ("import os; os._exit(0)", "kept")  # the loss may come to light in either
+        return sum(words in workbench.text("run_python", is_error=True, code=code) for code in steps)
+
+    os.kill(save_state(), signal.SIGKILL)
+    assert times_told("its variables and imports are gone") == 1
+    line = [save_state()]
+    while line[-1] != os.getpid():
+        line.append(int(Path(f"/proc/{line[-1]}/stat").read_text().rpartition(")")[2].split()[1]))
+    *_, keeper, _server, _this = line
+    os.kill(keeper, signal.SIGKILL)
+    eventually(lambda: line[0] not in running("cavetrio-saved"))
+    assert times_told("starts afresh") == 1
     assert workbench.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
 
 

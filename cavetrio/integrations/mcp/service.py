@@ -10,10 +10,11 @@ from typing import Any, cast
 import attrs
 
 from ... import Events, Sandbox
-from ...errors import LimitExceeded, PolicyError
+from ...errors import LimitExceeded, PolicyError, WorkerFailed
 from ...policy.plan import Plan
 from ...supervisor import requests
 from ...supervisor.result import Progress, Result, Tool
+from ...supervisor.step_endings import aftermath_of
 from ..replies import Reply, word_error, word_output
 from .annotations import annotations_of
 from .interpreter import (
@@ -96,8 +97,10 @@ class Service:
                         await _follow(session.stream(asked.code, timeout=timeout), on_progress)
                     )
                 return word_output(await session.exec(asked.code, timeout=timeout))
-            except LimitExceeded as error:
-                return word_error(error, "The variables are as they were before this call.")
+            except (LimitExceeded, WorkerFailed) as error:
+                if error.code == "cave_sandbox_session_lost":
+                    raise  # so that the interpreter is replaced
+                return word_error(error, aftermath_of(error) if "\n" in error.hint else "")
 
     async def run_command(self, params: dict[str, Any]) -> Reply:
         asked = read_arguments(params, CommandArguments)
