@@ -114,10 +114,7 @@ class Cell:
         elif order == "interrupt":
             self._interrupt(detail)
         elif order == "sweep":
-            self._freezer.freeze()
-            self._kill_the_steps_own()
-            self._meter.memory.is_interrupting = False
-            self._measure_step()
+            self._sweep()
         elif order == "roll back":
             self._roll_back(spare_copy=detail)
         elif order == "lend":
@@ -234,9 +231,9 @@ class Cell:
         own = set(filter(None, (worker, copy)))
         return worker, copy, roles.from_earlier_steps(tree, own, self._began, self._counted)
 
-    def _kill_the_steps_own(self) -> None:
+    def _kill_the_steps_own(self, *, spare_copy: bool = True) -> None:
         worker, copy, earlier = self._sort_processes()
-        self._site.kill(but={*filter(None, (worker, copy)), *earlier})
+        self._site.kill(but={*filter(None, (worker, spare_copy and copy)), *earlier})
         self._reap()
 
     def _halt(self) -> None:
@@ -254,6 +251,16 @@ class Cell:
             interrupt(pid)
         self._is_halted = False
         self._run_until(deadline)
+
+    def _sweep(self) -> None:
+        self._freezer.freeze()
+        self._kill_the_steps_own()
+        self._meter.memory.is_interrupting = False
+        self._enforce(is_last=True)
+        if not (self._is_halted or self._has_killed):
+            self._kill_the_steps_own(spare_copy=False)  # one of them may have taken its name
+        self._thaw()
+        self._send(("measured", *self._meter.figures), [])
 
     def _kill(self, *, spare_copy: bool) -> int | None:
         copy = roles.find_copy(look_at(self._site.processes())) if spare_copy else None

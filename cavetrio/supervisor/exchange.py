@@ -89,11 +89,13 @@ class Exchange:
             if waiting.cancelled_caught:
                 return
         began = self._last_served = time.monotonic()
+        if job.kind != "save":
+            # First, or a stall of the host between the two would leave the work unwatched.
+            cell.tell("begin", began, began + job.timeout)
         if job.request:
             self._send(lambda outbox: outbox.send_request(job))
         if job.kind == "save":
             return await self._serve()
-        cell.tell("begin", began, began + job.timeout)
         await self.serve_until(began + job.timeout)
         if not self.is_over:
             nursery.cancel_scope.cancel()

@@ -15,7 +15,6 @@ import marshal
 import os
 import select
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -31,13 +30,13 @@ from . import endings, step_endings
 from .cell import Cell, CellGone
 from .exchange import Exchange
 from .gate import Gate
+from .interrupting import interrupt_step
 from .job import Job
 from .transcript import Transcript
 
 _SAVE_PATIENCE = 10.0  # seconds for a fork, which a thread that holds the interpreter's lock can hold up
-_GRACE = 2.0  # seconds for an interrupted step to end, and for the copy to answer
+_ANSWER_PATIENCE = 2.0  # seconds for the copy to say whether it can stand in
 _STEP_STANDS = frame(marshal.dumps({}))
-_STEP_WAS_INTERRUPTED = frame(marshal.dumps({"interrupted": True}))
 Said = list[tuple[Any, ...]]
 
 
@@ -83,11 +82,8 @@ class Savepoint:
         """The step stands, so the worker may replace its copy."""
         if job and job is self.unconfirmed and not self.ending:
             self._steps, self.is_saved, self.unconfirmed = self._steps + 1, False, None
-            self._tell_worker(_STEP_STANDS)
-
-    def _tell_worker(self, message: bytes) -> None:
-        with suppress(OSError):  # the next wait finds out
-            packets.send_bytes(self._cell.worker.channel, message)
+            with suppress(OSError):  # the next step finds out
+                packets.send_bytes(self._cell.worker.channel, _STEP_STANDS)
 
     async def settle(self, job: Job, transcript: Transcript) -> bool:
         """Wait until the state is saved, restoring a worker that has died. False if `job` was stopped."""
@@ -148,7 +144,8 @@ class Savepoint:
             if exchange.can_be_interrupted and not self.ending:
                 said, _ = await self.ask("halt", until="halted")
                 obstacle = await self._find_obstacle(*said[-1][1:4]) if said else None
-            if obstacle and await self._interrupt(exchange, transcript):
+            tidying = Exchange(self.job, self._cell, transcript, self._gate)
+            if obstacle and await interrupt_step(self._cell, exchange, tidying):
                 self.aftermath, self.unconfirmed = step_endings.interrupted(obstacle), job
                 self.confirm(job)
                 return said
@@ -163,7 +160,7 @@ class Savepoint:
             return obstacle
         if not (has_copy and self._rescue):
             return "gone"
-        with suppress(OSError), trio.move_on_after(_GRACE):
+        with suppress(OSError), trio.move_on_after(_ANSWER_PATIENCE):
             with suppress(BlockingIOError):
                 self._rescue.recv(1 << 16)  # an answer that came too late
             packets.send_bytes(self._rescue, ASK_COPY)
@@ -171,30 +168,6 @@ class Savepoint:
         with suppress(OSError):
             return None if self._rescue.recv(1) == CAN_STAND_IN else "files"
         return "gone"
-
-    async def _interrupt(self, exchange: Exchange, transcript: Transcript) -> bool:
-        """Whether the step has ended in good order. Whatever it replies is no result."""
-        cell = self._cell
-        async with trio.open_nursery() as nursery:
-            deadline = time.monotonic() + _GRACE
-            cell.tell("interrupt", deadline)
-            ending = exchange.after_interrupt(nursery)
-            ending.pump()
-            await ending.serve_until(deadline)
-        if ending.has_failed or not ending.reply:
-            return False
-        deadline = time.monotonic() + _GRACE
-        cell.tell("resume", deadline)
-        self._tell_worker(_STEP_WAS_INTERRUPTED)
-        tidying = Exchange(self.job, cell, transcript, self._gate)
-        await tidying.serve_until(deadline)
-        if tidying.has_failed or not tidying.reply:
-            return False
-        said, _ = await self.ask("sweep", until="measured")
-        for message in said:
-            tidying.hear(message)
-        tidying.drain(and_cell=True)
-        return bool(said) and not tidying.has_failed
 
     async def _roll_back(
         self, transcript: Transcript, exchange: Exchange | None, *, was_interrupted: bool = False

@@ -64,7 +64,6 @@ def test_work_that_ended_in_time_has_its_result(run_async, snippet_entry, marker
     ("kind", "printed", "returned"),
     [("tool", 0, LARGE), ("step", 0, LARGE), *((kind, LARGE, 1) for kind in KINDS)],
 )
-@pytest.mark.parametrize("run_async", ["trio"], indirect=True)
 def test_waiting_for_the_host_to_read_does_not_count(
     run_async, snippet_entry, marker, kind, printed, returned
 ):

@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import cavetrio
+from cavetrio.wire.layout import SAVED_STATE
 from tests.sandbox.steps import HANG, cancel, failure, step
 from tests.support import eventually, running
 
@@ -198,6 +199,19 @@ def test_an_interrupt_ends_what_the_step_started_and_nothing_else(python, marker
         lambda: (now := python.exec("await asyncio.sleep(0.05); ticks").value)["old"] > before["old"] and now
     )
     assert before["thread"] == after["thread"] > 0 and before["task"] == after["task"] > 0
+
+
+def test_p6_a_process_that_takes_the_name_of_the_saved_state_dies_with_its_step(python):
+    python.exec("import ctypes, os, subprocess, time; child = subprocess.Popen(['sleep', '60'])")
+    code = f"""
+        reader, writer = os.pipe()
+        if not (impostor := os.fork()):
+            {DEAF}; ctypes.CDLL(None).prctl(15, {SAVED_STATE.encode()}); os.write(writer, b'.')
+            time.sleep(60)
+        os.read(reader, 1)
+    """
+    cancel(python, code)
+    assert python.exec("child.poll(), os.waitpid(impostor, os.WNOHANG)[1]").value == [None, 9]
 
 
 POOLS = {
