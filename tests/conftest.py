@@ -22,6 +22,14 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection would look through all the libraries that the tests import
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_ledger(tmp_path_factory):
+    """What the guards remember of the tests' calls stays out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(params=LOOPS)
 def run_async(request):
     """Runs a host's async function, written with anyio, under each event loop."""

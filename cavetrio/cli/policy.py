@@ -228,7 +228,7 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict
     access: Literal["read", "write"] = "read" if kind == "read" else "write"
     if sys.platform != "linux":  # the walk that finds guarded symlinks needs it
         return explain_path(plan, access, os.path.expanduser(target))
-    from ..supervisor.explaining import explain_on_disk
+    from ..guards import explain_on_disk
 
     return explain_on_disk(plan, access, os.path.expanduser(target))
 

@@ -27,15 +27,17 @@ def integer(call: Notification, index: int) -> int:
 
 
 def read_text(call: Notification, index: int) -> str:
+    if (address := call.arguments[index]) in call.texts:
+        return call.texts[address]
     try:
-        memory = processes.read_memory(call.thread, call.arguments[index], _LONGEST_PATH)
+        memory = processes.read_memory(call.thread, address, _LONGEST_PATH)
     except OSError as error:
         if error.errno != errno.EIO:
             raise
         memory = b""
     if (end := memory.find(0)) < 0:
         raise OSError(errno.ENAMETOOLONG if len(memory) == _LONGEST_PATH else errno.EFAULT, "no end to it")
-    return os.fsdecode(memory[:end])
+    return call.texts.setdefault(address, os.fsdecode(memory[:end]))
 
 
 def descriptor_link(call: Notification, index: int) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import select
 
+from ..linux.pathnames import nearest
 from ..linux.processes import SIGKILL, Descriptor, open_pidfd, poll_one
+from ..linux.sockets import Socket
 from ..wire import packets
 
 TYPE_CHECKING = False
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from typing import NoReturn, Protocol
 
     from ..linux.seccomp import Notification
-    from ..linux.sockets import Socket
     from ..wire.blueprint import BindMode, Blueprint, View
     from .ward import Ward
 
@@ -51,7 +52,7 @@ if TYPE_CHECKING:
             """In the process that is to be the template. Returns its Landlock layer and its variables."""
 
         def adopt_template(self, pid: int) -> None: ...
-        def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> int | None:
+        def start_cell(self, view: View, links: CellLinks) -> int | None:
             """Returns a descriptor that has been added to `watched`, if there is one."""
 
         def ward_of(self, call: Notification) -> Ward: ...
@@ -60,9 +61,28 @@ if TYPE_CHECKING:
 _EXIT_PATIENCE_MS = 2000
 
 
+class CellLinks:
+    """The descriptors that come with the order for a cell."""
+
+    def __init__(self, descriptors: list[int], *, is_guarded: bool) -> None:
+        link, gate, *rest = descriptors
+        self.link = Socket(fileno=link)
+        self.gate = Socket(fileno=gate)
+        self.guard = Socket(fileno=rest.pop(0)) if is_guarded else None
+        self.borrowed = rest[0] if rest else None  # a session's scratch space
+
+
 def binds_of(blueprint: Blueprint, view: View) -> dict[str, BindMode]:
     """The host's paths that a cell reaches, parents first."""
-    return dict(sorted(dict([*blueprint["binds"], *filter(None, [view["workspace"]])]).items()))
+    wanted = dict(blueprint["binds"])
+    if workspace := view["workspace"]:
+        wanted |= dict.fromkeys(filter(None, [workspace[0], view["repository"]]), workspace[1])
+    binds: dict[str, BindMode] = {}
+    for path, mode in sorted(wanted.items()):
+        # A write grant inside a writable workspace only lifts a default. A mount would stop renames onto it.
+        if mode != "write" or binds.get(nearest(path, binds) or "") != "write":
+            binds[path] = mode
+    return binds
 
 
 def fingerprint(folders: Iterable[str]) -> list[object]:

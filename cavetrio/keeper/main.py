@@ -1,7 +1,7 @@
 """The keeper of one plan. It starts the template and the cells, and when it exits, they all die.
 
 supervisor -> keeper   ("plan", blueprint, view)   once, with the template's control socket and the files
-                       ("cell", view)              with the cell's link and gate, and any scratch it borrows
+                       ("cell", view, is_guarded)  with the descriptors of `CellLinks`
 keeper -> supervisor   ("failed", reason), ("killed",), or ("exited", status) of the template
 """
 
@@ -16,7 +16,7 @@ from ..linux.processes import open_pidfd
 from ..linux.sockets import Socket, packet_pair
 from ..wire import bulk, packets
 from .launch import become_template
-from .level import fork, run_and_exit
+from .level import CellLinks, fork, run_and_exit
 from .referee import Referee
 
 TYPE_CHECKING = False
@@ -84,7 +84,6 @@ def _serve(level: Level, blueprint: Blueprint, lifeline: Socket, host: int, cont
                 events.unregister(descriptor)
                 level.watched.pop(descriptor)()
             else:
-                (_, view), (link, gate, *borrowed) = packets.receive(lifeline)
-                links = Socket(fileno=link), Socket(fileno=gate)
-                if handle := level.start_cell(view, *links, borrowed[0] if borrowed else None):
+                (_, view, is_guarded), descriptors = packets.receive(lifeline)
+                if handle := level.start_cell(view, CellLinks(descriptors, is_guarded=is_guarded)):
                     events.register(handle, select.EPOLLIN)

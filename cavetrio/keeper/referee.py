@@ -55,7 +55,7 @@ class Referee:
         elif kind == "connect":
             self._level.ward_of(call).start_connecting(call)
         elif kind == "broker":
-            self._level.ward_of(call).broker(call, name)
+            self._level.ward_of(call).screen(call, name)
         else:
             self._level.ward_of(call).report(call, kind, name)
             call.answer(error)

@@ -17,14 +17,12 @@ SHOWN_IN_PROC = frozenset(
 )
 
 
-def make_ruleset(blueprint: Blueprint, rules: Rules, *, plain: Rules, hidden: list[str]) -> int:
+def make_ruleset(blueprint: Blueprint, rules: Rules, *, plain: Rules) -> int:
     """Adds the right to execute: to all of `rules`, or to the listed programs alone, and never to `plain`."""
     if (executable := blueprint["executable"]) is None:
         rules = [(path, rights | EXECUTE) for path, rights in rules]
     rules = [*rules, *plain, *((path, EXECUTE) for path in executable or ())]
-    out_of_reach = tuple(path + "/" for path in hidden)
-    reachable = [rule for rule in rules if not (rule[0] + "/").startswith(out_of_reach)]
-    return landlock.make_ruleset(blueprint["landlock_abi"], reachable)
+    return landlock.make_ruleset(blueprint["landlock_abi"], rules)
 
 
 def to_start_the_template(blueprint: Blueprint) -> Rules:

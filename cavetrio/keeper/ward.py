@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..linux.seccomp import Notification
+    from .guard_link import GuardLink
 
 _MOST_THREADS = 256
 
@@ -31,6 +32,7 @@ class Ward:
     def __init__(self, link: Socket | None, gate: Socket | None) -> None:
         self.link = link
         self.gate = gate  # takes the connections that the supervisor is to serve
+        self.guard: GuardLink | None = None  # if the cell shows any of the host's own folders
         self.may_start_command = False
         self._waiting: set[Notification] = set()
 
@@ -45,6 +47,13 @@ class Ward:
     def broker(self, call: Notification, name: str) -> None:
         """Answer a call that only this level refers to the keeper, or raise its OSError."""
         raise NotImplementedError
+
+    def screen(self, call: Notification, name: str) -> None:
+        """`broker`, once the guard has heard of a call that writes."""
+        if self.guard:
+            self.guard.screen(call, name, lambda: self.broker(call, name))
+        else:
+            self.broker(call, name)
 
     def start_connecting(self, call: Notification) -> None:
         def work() -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import re
 import select
 import struct
 import threading
+import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
+
+from .mounts import mount_point
 
 T = TypeVar("T", bound=Hashable)
 
@@ -26,6 +28,7 @@ _ONLY_FOLDER, _MASK_ADD = 0x100_0000, 0x2000_0000
 _EVENT = struct.Struct("iIII")
 _LARGEST_EVENT = _EVENT.size + 256
 _READ_SIZE = 4096
+_BATCH_SECONDS = 0.001  # between reads, so that a build's many events cost few wake-ups
 _MAX_PENDING = 100_000
 _DRAIN_EVERY = 512  # calls; each removed watch queues an event, and the kernel's queue is short
 
@@ -67,12 +70,46 @@ class _Instance:
         self.fd = -1
         self.holders: dict[int, tuple[Watcher[Any], ...]] = {}
         self._calls = 0
+        self._followers = 0
+        self._stop_reader = -1
 
-    def add(self, path: bytes, mask: int, holder: Watcher[Any]) -> int:
+    def follow(self) -> None:
+        """Have a thread read the events as they come, until each such call has had its `unfollow`."""
+        self._open()
+        if not self._followers:
+            stop = os.eventfd(0)
+            try:
+                threading.Thread(target=self._read_until, args=[stop], name="cavetrio", daemon=True).start()
+            except RuntimeError:
+                os.close(stop)
+                raise OSError(errno.EAGAIN, "the machine has no room for a thread") from None
+            self._stop_reader = stop
+        self._followers += 1
+
+    def unfollow(self) -> None:
+        self._followers -= 1
+        if not self._followers:
+            os.eventfd_write(self._stop_reader, 1)
+
+    def _read_until(self, stop: int) -> None:
+        events = select.poll()
+        events.register(self.fd, select.POLLIN)
+        events.register(stop, select.POLLIN)
+        while stop not in dict(events.poll()):
+            with self.lock:
+                is_empty = self.read()
+            if is_empty:
+                time.sleep(_BATCH_SECONDS)
+        os.close(stop)
+
+    def _open(self) -> None:
         if self.fd < 0:
             self.fd = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
             if self.fd < 0:
                 raise OSError(errno.ENOSPC, "no inotify instance is left")
+
+    def add(self, path: bytes, mask: int, holder: Watcher[Any]) -> int:
+        self._open()
         self._keep_up()
         watch: int = _libc.inotify_add_watch(self.fd, path, mask | _ONLY_FOLDER | _MASK_ADD)
         if watch < 0:
@@ -120,6 +157,7 @@ class _Instance:
     def lose_all(self) -> None:
         for holder in set().union(*self.holders.values()):
             holder.lost = True
+            holder._wake()
 
 
 _instance = _Instance()
@@ -138,7 +176,8 @@ os.register_at_fork(after_in_child=_leave_instance_to_parent)
 class Watcher(Generic[T]):
     """One user's watches on folders. Events are collected for the listeners that it names."""
 
-    def __init__(self, *, exhausted: bool = False) -> None:
+    def __init__(self, *, exhausted: bool = False, on_event: Callable[[], None] | None = None) -> None:
+        """`on_event` is called, from any thread, when there are events to take."""
         self.exhausted = exhausted  # watches or instances ran out; it holds none and tries no more
         self.lost = False  # events were missed
         self._instance = _instance
@@ -151,6 +190,20 @@ class Watcher(Generic[T]):
         self._listeners: dict[int, dict[str | None, set[T]]] = {}
         self._places: dict[T, set[tuple[int, str | None]]] = {}
         self._devices: dict[int, bool] = {}
+        self._on_event = None
+        if on_event and not exhausted:
+            try:
+                with self._instance.lock:
+                    self._instance.follow()
+                self._on_event = on_event
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                self.exhausted = True
+
+    def _wake(self) -> None:
+        if self._on_event:
+            self._on_event()
 
     @property
     def reliable(self) -> bool:
@@ -202,33 +255,42 @@ class Watcher(Generic[T]):
         if self._instance is _instance:
             for listener in [*self._usual_watch, *self._places]:
                 self.forget(listener)
+            with self._instance.lock:
+                if self._on_event:
+                    self._on_event = None
+                    self._instance.unfollow()
 
-    def take(self, *, block: bool) -> dict[tuple[T, str], int] | None:
-        """The events since the last call, merged by listener and name.
-
-        Without `block`, None if they cannot be had at once; they are then kept for the next call.
-        """
+    def is_quiet(self) -> bool:
+        """Whether there is no event to take. It does not block, and is False if it would have to."""
         instance = self._instance
-        if instance is not _instance or not instance.lock.acquire(block):
-            return None
+        if instance is not _instance or not instance.lock.acquire(blocking=False):
+            return False
         try:
-            if block:
-                instance.drain()
-            elif not instance.read() or len(self._pending) > _READ_SIZE // _EVENT.size:
-                return None
-            events, self._pending = self._pending, {}
-            return events
+            return instance.read() and not self._pending
         finally:
             instance.lock.release()
 
+    def take(self) -> dict[tuple[T, str], int]:
+        """The events since the last call, merged by listener and name."""
+        with self._instance.lock:
+            if self._instance is _instance:
+                self._instance.drain()
+            events, self._pending = self._pending, {}
+        return events
+
     def _receive(self, watch: int, name: str, mask: int) -> None:
+        was_quiet = not self._pending
         if mask & _UNMOUNT or len(self._pending) > _MAX_PENDING:
             self.lost = True
         elif name:
             names = self._listeners.get(watch, {})
-            usual = [self._usual_listener[watch]] if watch in self._usual_listener else []
-            for listener in (*usual, *names.get(None, ()), *names.get(name, ())):
+            whole = [*names.get(None, ())] if not mask & MODIFY else []  # another listener asked for that
+            if watch in self._usual_listener and not mask & MODIFY:
+                whole.append(self._usual_listener[watch])
+            for listener in (*whole, *names.get(name, ())):
                 self._pending[listener, name] = self._pending.get((listener, name), 0) | mask
+        if was_quiet and (self._pending or self.lost):
+            self._wake()
 
 
 class MountWatcher:
@@ -255,10 +317,7 @@ class MountWatcher:
         if not self.changed():
             return set()
         before, self._mounts, self._changed = self._mounts, self._read(), False
-        points = (line.split(b" ")[4] for line in before ^ self._mounts)
-        return {
-            os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), at)) for at in points
-        }
+        return set(map(mount_point, before ^ self._mounts))
 
     def close(self) -> None:
         self._table.close()

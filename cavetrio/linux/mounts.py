@@ -6,6 +6,7 @@ import os
 import struct
 
 from .libc import syscall
+from .processes import Descriptor
 
 READ_ONLY = 0x1
 NO_SETUID = 0x2
@@ -25,6 +26,12 @@ _DETACH = 0x2
 def mount_new(filesystem: str, target: str, flags: int, options: str = "") -> None:
     kind = filesystem.encode()
     syscall("mount", kind, os.fsencode(target), kind, flags, options.encode())
+
+
+def mount_point(line: bytes) -> str:
+    """The path in a line of /proc/self/mountinfo, where spaces and the like are written in octal."""
+    first, *escaped = line.split(b" ")[4].split(b"\\")
+    return os.fsdecode(first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in escaped))
 
 
 def stop_propagation() -> None:
@@ -49,12 +56,10 @@ def attach(tree: int, target: int) -> None:
 
 def bind(source: int, target: int, flags: int = 0) -> None:
     """Show `source` at `target`. Closes both descriptors."""
-    tree = clone(source)
-    if flags:
-        restrict(tree, flags)
-    attach(tree, target)
-    for descriptor in (tree, source, target):
-        os.close(descriptor)
+    with Descriptor(source), Descriptor(target), Descriptor(clone(source)) as tree:
+        if flags:
+            restrict(tree, flags)
+        attach(tree, target)
 
 
 def detach(target: str) -> None:

@@ -55,6 +55,7 @@ class Notification:
         self.thread: int = fields[1]
         self.number: int = fields[3]
         self.arguments: tuple[int, ...] = fields[6:]
+        self.texts: dict[int, str] = {}  # by address, those that have been read
 
     def check_waiting(self) -> None:
         """Call after looking the thread up by number, which may since have gone to another."""

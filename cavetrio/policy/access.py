@@ -165,6 +165,8 @@ def _removal_hint(rule: Rule) -> str:
 
 
 def _lifting_hint(plan: Plan, access: str, path: str) -> str:
+    if access == "write" and plan.guards.scope_at(path, os.path.isdir(path)).is_startup:
+        return hints.GUARDED_NAME
     if access == "write" and not os.path.lexists(path) and not plan.guards.verdict(os.path.dirname(path)):
         return "make it on the host, and then list it in filesystem.write"  # its folder would lift nothing
     return _grant_hint(plan, access, path)

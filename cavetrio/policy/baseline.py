@@ -75,6 +75,7 @@ def made_up_files(*, has_namespaces: bool) -> dict[str, bytes]:
         "/etc/gitconfig": (
             f"[user]\nname = {USER}\nemail = {USER}@{layout.HOST_NAME}.invalid\n"
             "[core]\ncheckStat = minimal\ntrustCtime = false\n"
+            "[gc]\nworktreePruneExpire = never\n"  # the other worktrees are out of sight, not gone
             "[add]\nignoreErrors = true\n"  # a hidden file must not keep the others from being added
         ),
     }

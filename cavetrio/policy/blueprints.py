@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, cast
 import attrs
 
 from ..linux.pathnames import is_beneath, lineage, nearest
-from . import baseline
+from . import baseline, guard_defaults
 from .hosts import is_address
 from .plan import Plan
 from .programs import interpreters_of
 from .seccomp_filter import compile_filter, worker_filter
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import Blueprint, Caps, Level, Program
+    from ..wire.blueprint import Blueprint, Caps, Level, Masks, Program
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -59,7 +59,10 @@ def make_blueprint(
     folders.update(os.path.dirname(path) for path in (*files, *links))
     taken = {*files, *(ancestor for folder in folders for ancestor in lineage(folder))}
     seccomp = compile_filter(
-        rules, watched=watched, landlock_abi=landlock_abi if level == "landlock" else None
+        rules,
+        watched=watched,
+        landlock_abi=landlock_abi if level == "landlock" else None,
+        refers_writes=rules.side_effects and bool(rules.write or rules.workspaces),
     )
     listed = {entry.host for entry in rules.network if is_address(entry.host)}
     return {
@@ -74,12 +77,8 @@ def make_blueprint(
         "role": plan.role,
         "level": level,
         "workspaces": list(plan.workspaces),
-        "temporary_folders": [
-            os.path.abspath(os.environ.get("TMPDIR") or "/tmp"),
-            "/tmp",
-            "/var/tmp",
-            "/dev/shm",
-        ],
+        "secret_words": ["/" + glob for glob in guard_defaults.SECRETS if "[" not in glob],
+        "temporary_folders": temporary_folders(),
         "watched": watched,
         "landlock_abi": landlock_abi,
         "filter": seccomp.program,
@@ -96,6 +95,14 @@ def make_blueprint(
         ),
         "environment": _environment(plan) | dict(extra_environment) | dict(rules.env),
     }
+
+
+def temporary_folders() -> list[str]:
+    return [os.path.abspath(os.environ.get("TMPDIR") or "/tmp"), "/tmp", "/var/tmp", "/dev/shm"]
+
+
+def no_masks() -> Masks:
+    return {"hidden": {}, "read_only": {}, "writable": {}, "pinned": {}, "complete": True}
 
 
 def make_program(plan: Plan, level: Level) -> Program:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -148,6 +148,12 @@ class Node(Generic[T]):
     @property
     def leads_on(self) -> bool:
         return bool(self._names or self._globs)
+
+    def all_values(self) -> Iterator[T]:
+        """The values of the patterns that end here or pass through."""
+        yield from self.values
+        for node in (*self._names.values(), *self._globs.values(), *filter(None, [self.anywhere])):
+            yield from node.all_values()
 
     def follow(self, names: Collection[str]) -> list[tuple[str, Node[T]]]:
         """Each of `names` that leads on from here, with where to. Takes a whole folder, for speed."""

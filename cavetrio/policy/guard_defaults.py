@@ -1,5 +1,7 @@
 """What is denied or read-only unless that very path is granted. Each glob matches in any folder."""
 
+import os
+
 from ..wire.layout import SCRATCH_PREFIX
 
 SECRETS = {
@@ -36,6 +38,8 @@ ENV_FILES = {
     ".env": "an application's keys",
     ".env[._-]*": "the same for one stage, as in .env.local",
     "*.env": "the same, as in production.env",
+    "*.env~": "an editor's copy of one",
+    "#*.env*#": "an editor's copy of one",
     ".env/*": "the same, kept in a folder",
 }
 
@@ -44,6 +48,9 @@ PUBLIC_WORDS = frozenset({"example", "sample", "template", "dist"})
 
 # These only look like environment files: Go's settings, and the top of a virtual environment.
 PUBLIC_NAMES = frozenset({"go.env", "pyvenv.cfg", ".gitignore", ".lock", "CACHEDIR.TAG"})
+
+# A package manager fills these, so what lies in their packages is not the user's.
+DEPENDENCIES = frozenset({"node_modules", "bower_components", "site-packages", "dist-packages"})
 
 # Git's own folders: a work tree's or a bare one, a submodule's, and that of a worktree's submodule.
 _REPOSITORIES = ("*.git", "*.git/modules/**", "*.git/worktrees/*/modules/**")
@@ -63,6 +70,9 @@ RUN_BY_HOST = {
     ".config/git/config": "names programs that Git runs",
     ".hg/hgrc": "names programs that Mercurial runs",
     ".hg/requires": "can send Mercurial to another folder for its configuration",
+    ".ssh/config": "names programs that ssh, and so Git, runs",
+    ".ssh/rc": "sshd runs it",
+    ".ssh/authorized_keys": "says who may log in",
     ".envrc": "direnv runs it on entering the folder",
     ".profile": "login shells run it",
     ".bashrc": "bash runs it",
@@ -79,7 +89,9 @@ RUN_BY_HOST = {
     ".config/autostart": "the desktop starts these programs",
     ".config/systemd": "systemd starts these programs",
     ".vscode/tasks.json": "the editor can run a task on opening the folder",
-    ".mcp.json": "agents start the servers that it lists",
+    ".vscode/settings.json": "names programs that the editor runs",
+    **dict.fromkeys((".mcp.json", ".vscode/mcp.json", ".cursor/mcp.json"), "agents start the servers in it"),
+    **dict.fromkeys((".claude/settings.json", ".claude/settings.local.json"), "names an agent's hooks"),
 }
 
 # These match no folder.
@@ -88,9 +100,8 @@ FILES_RUN_BY_HOST = {
     **{f"{folder}/config": "names programs that Git runs" for folder in _REPOSITORIES},
 }
 
-# A read-only file that shows its folder to be a repository's, and the names that may not be added beside it.
-KEPT_VACANT = {
-    "config": ("commondir", "config.worktree", "hooks"),
-    "commondir": ("config.worktree",),
-    "requires": ("hgrc",),
-}
+
+def ledger_folder() -> str:
+    """Where the host notes what calls have left. No call may read or change it."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "cavetrio")

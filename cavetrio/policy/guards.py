@@ -6,6 +6,7 @@ import enum
 import functools
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
@@ -20,15 +21,18 @@ from .model import Origin, Rule, Rules
 Verdict = tuple[Literal["deny", "read_only"], Rule]
 
 
-class _Kind(enum.IntEnum):
+class Kind(enum.IntEnum):
+    """Why a path is guarded, the strongest reason first."""
+
     DENY = enum.auto()
     SECRET = enum.auto()  # denied by default
     READ_ONLY = enum.auto()
-    PROTECTED = enum.auto()  # read-only by default
+    PROTECTED = enum.auto()  # read-only by default: the sandbox's own inputs
+    STARTUP = enum.auto()  # read-only by default, because the host's Git, shell or editor acts on it
 
 
 class _Guard(NamedTuple):
-    kind: _Kind
+    kind: Kind
     rule: Rule
     names: tuple[str, ...]
     globs: tuple[str, ...] = ()
@@ -51,7 +55,7 @@ class Scope(NamedTuple):
     """What holds at one path, and what may yet match beneath it."""
 
     pending: Matches
-    held: Mapping[_Kind, Rule]
+    held: Mapping[Kind, Rule]
     verdict: Verdict | None = None
     free: int = 0  # ancestors with paths no longer than this can be renamed with no effect on the verdict
     spared: bool = False
@@ -59,7 +63,26 @@ class Scope(NamedTuple):
 
     @property
     def denies_beneath(self) -> bool:
-        return _Kind.DENY in self.held or _Kind.SECRET in self.held
+        return Kind.DENY in self.held or Kind.SECRET in self.held
+
+    @property
+    def is_default_secret(self) -> bool:
+        """Whether a default hides it, and no written rule does."""
+        return self.verdict is not None and self.verdict[0] == "deny" and Kind.DENY not in self.held
+
+    @property
+    def is_startup(self) -> bool:
+        """Whether the host's Git, shell or editor would act on it."""
+        return Kind.STARTUP in self.held
+
+    @property
+    def has_stronger_rule(self) -> bool:
+        """Whether it is guarded whatever it holds: by a written rule, or as one of the sandbox's inputs."""
+        return not self.held.keys() <= {Kind.SECRET, Kind.STARTUP}
+
+    @property
+    def is_only_startup(self) -> bool:
+        return self.held.keys() == {Kind.STARTUP}
 
 
 @attrs.frozen(cache_hash=True)
@@ -127,36 +150,30 @@ class Guards:
 
         if path in self._spared:
             library = None if path in self._writable else Rule(path, Origin("interpreter"))
-            rule = held.get(_Kind.READ_ONLY, library)
+            rule = held.get(Kind.READ_ONLY, library)
             return Scope({}, {}, ("read_only", rule) if rule else None, spared=True)
         lifted = None
-        if path in self._granted and (lifted := held.pop(_Kind.SECRET, None)) and outer.denies_beneath:
-            held.setdefault(_Kind.PROTECTED, lifted)  # a read grant must not open a secret folder to writes
+        if path in self._granted and (lifted := held.pop(Kind.SECRET, None)) and outer.denies_beneath:
+            held.setdefault(Kind.PROTECTED, lifted)  # a read grant must not open a secret folder to writes
         if path in self._writable:
-            lifted = held.pop(_Kind.PROTECTED, lifted)
+            lifted = held.pop(Kind.PROTECTED, held.pop(Kind.STARTUP, lifted))
         verdict = self._judge(path, held) if held else None
         return Scope(pending, held, verdict, free, lifted=lifted is not None)
 
-    def kept_vacant(self, scope: Scope, folder: str, name: str) -> list[str]:
-        """The paths beside the guarded `name` that a call may not make, in a folder with this scope."""
-        matches = self.match(scope, folder, defaults.KEPT_VACANT.get(name, ()))
-        paths = {os.path.join(folder, each): found for each, found in matches.items()}
-        return [at for at in paths if _Kind.PROTECTED in self.enter(scope, at, at, False, paths[at]).held]
-
     def _applies(self, guard: _Guard, path: str, is_folder: bool) -> bool:
-        if guard.kind in (_Kind.DENY, _Kind.READ_ONLY):
+        if guard.kind in (Kind.DENY, Kind.READ_ONLY):
             return True
         folder, _, name = path.rpartition("/")
-        lifting = self._granted if guard.kind is _Kind.SECRET else self._writable
+        lifting = self._granted if guard.kind is Kind.SECRET else self._writable
         if guard.globs[-1:] == ("*",) and folder in lifting:  # a default for all of a folder's entries
             return False
-        return not (guard.files_only and (is_folder or _is_public(name)))
+        return not (guard.files_only and (is_folder or (guard.kind is Kind.SECRET and _is_public(name))))
 
-    def _judge(self, path: str, held: Mapping[_Kind, Rule]) -> Verdict:
+    def _judge(self, path: str, held: Mapping[Kind, Rule]) -> Verdict:
         kind = min(held)
         # A denied folder on the way to an exception cannot be hidden whole. Its other entries are.
-        is_passage = path in self._above_spared or (kind is _Kind.SECRET and path in self._above_granted)
-        return "deny" if kind <= _Kind.SECRET and not is_passage else "read_only", held[kind]
+        is_passage = path in self._above_spared or (kind is Kind.SECRET and path in self._above_granted)
+        return "deny" if kind <= Kind.SECRET and not is_passage else "read_only", held[kind]
 
 
 def _is_public(name: str) -> bool:
@@ -185,12 +202,14 @@ def compile_guards(rules: Rules, *, protected: Iterable[str], spared: Iterable[s
         return frozenset("/" + "/".join(names) for path in written for names in spellings(path))
 
     guards = []
-    for kind, written in ((_Kind.DENY, rules.deny), (_Kind.READ_ONLY, rules.read_only)):
+    for kind, written in ((Kind.DENY, rules.deny), (Kind.READ_ONLY, rules.read_only)):
         for rule in written:
             prefix, globs = split_glob(rule.value)
             guards += [_Guard(kind, rule, names, tuple(globs)) for names in spellings("/".join(prefix))]
     guards += _default_guards()
-    guards += [_Guard(_Kind.PROTECTED, Rule(path), (*path.split("/")[1:],)) for path in sorted({*protected})]
+    ledger = defaults.ledger_folder()
+    guards += [_Guard(Kind.SECRET, Rule(ledger), names) for names in spellings(ledger)]
+    guards += [_Guard(Kind.PROTECTED, Rule(path), (*path.split("/")[1:],)) for path in sorted({*protected})]
     writable = paths(rule.value for rule in rules.write)
     return Guards(tuple(guards), paths(rule.value for rule in rules.read) | writable, writable, paths(spared))
 
@@ -199,13 +218,25 @@ def _default_guards() -> list[_Guard]:
     return [
         _Guard(kind, Rule(f"/**/{glob}"), (), ("**", *glob.split("/")), files_only)
         for kind, table, files_only in (
-            (_Kind.SECRET, defaults.SECRETS, False),
-            (_Kind.SECRET, defaults.ENV_FILES, True),
-            (_Kind.PROTECTED, defaults.RUN_BY_HOST, False),
-            (_Kind.PROTECTED, defaults.FILES_RUN_BY_HOST, True),
+            (Kind.SECRET, defaults.SECRETS, False),
+            (Kind.SECRET, defaults.ENV_FILES, True),
+            (Kind.STARTUP, defaults.RUN_BY_HOST, False),
+            (Kind.STARTUP, defaults.FILES_RUN_BY_HOST, True),
         )
         for glob in table
     ]
+
+
+def startup_match(path: str, *, files_only: bool) -> Matches:
+    """What makes `path` a start-up file although no pattern names it, as Git's configuration can."""
+    node: Node[_Guard] = Node()
+    node.add((), (), _Guard(Kind.STARTUP, Rule(path, Origin("Git's configuration")), (), (), files_only))
+    return {node: sys.maxsize}
+
+
+def leads_to_startup(matches: Matches) -> bool:
+    """Whether a name with these matches is a start-up file, or the folder of one."""
+    return any(guard.kind is Kind.STARTUP for node in matches for guard in node.all_values())
 
 
 @functools.cache

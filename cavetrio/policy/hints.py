@@ -79,6 +79,14 @@ def path_hint(plan: Plan, access: str, path: str, grant: str, *, by_spelling: bo
     return propose(plan, changes)
 
 
+def repository_hint(plan: Plan, folder: str, work_tree: str | None) -> str:
+    """For Git's `folder`. Git takes the files of `work_tree` for deleted unless it can read them too."""
+    changes: Changes = {"filesystem.read": work_tree} if work_tree else {}
+    if plan.rules.side_effects or not work_tree:
+        changes[f"filesystem.{'write' if plan.rules.side_effects else 'read'}"] = folder
+    return propose(plan, changes)
+
+
 def workspace_hint(plan: Plan, real: str) -> str:
     if is_never_granted(real, "workspaces"):
         return "no rule can grant it. Use another folder."
@@ -240,7 +248,9 @@ def _as_yaml(plan: Plan, changes: Changes, inside: Collection[str]) -> str:
             held = getattr(plan.rules, KEYS[key].field)
             if _must_replace(plan, key, key in inside):
                 value = {"only": [*map(entry_data, () if isinstance(held, bool) else held), *value]}
-        (section if key in inside else top).update(_nested(key, value))
+        for name, nested in _nested(key, value).items():
+            level = section if key in inside else top
+            level[name] = level[name] | nested if name in level else nested
     if section:
         group, _, tool = plan.section.partition(".")
         top[group] = {tool: section} if tool else section

@@ -21,7 +21,7 @@ import attrs
 
 from ..errors import IsolationError, PolicyError
 from .model import Condition, Rules
-from .syscall_brokering import brokered
+from .syscall_brokering import brokered, with_writes_referred
 from .syscall_clauses import Clause, Decisions, Outcome
 from .syscall_table import CALLS, SHARED_NUMBERS
 from .syscalls import syscall_problems
@@ -56,18 +56,20 @@ def compile_filter(
     *,
     watched: frozenset[str] = frozenset(),
     landlock_abi: int | None = None,
+    refers_writes: bool = False,
     architecture: Architecture | None = None,
 ) -> Filter:
     """The filter that a template loads. Calls in `watched` go to the keeper where they would be allowed.
 
-    With `landlock_abi`, it is the landlock level's filter for that ABI.
+    With `landlock_abi`, it is the landlock level's filter for that ABI. `refers_writes` is for a plan that
+    can change the host's files, whose guards must hear of each call that may.
     """
     relevant = Rules(
         allow_syscalls=rules.allow_syscalls,
         deny_syscalls=rules.deny_syscalls,
         subprocesses=rules.subprocesses if isinstance(rules.subprocesses, bool) else (),
     )
-    return _compile(relevant, watched, landlock_abi, architecture)
+    return _compile(relevant, watched, landlock_abi, refers_writes, architecture)
 
 
 @functools.cache
@@ -83,7 +85,11 @@ def worker_filter(architecture: Architecture | None = None) -> bytes:
 
 @functools.lru_cache(maxsize=64)
 def _compile(
-    rules: Rules, watched: frozenset[str], landlock_abi: int | None, architecture: Architecture | None
+    rules: Rules,
+    watched: frozenset[str],
+    landlock_abi: int | None,
+    refers_writes: bool,
+    architecture: Architecture | None,
 ) -> Filter:
     for rule, message, suggestion in syscall_problems(rules.allow_syscalls, rules.deny_syscalls):
         raise PolicyError("cave_sandbox_profile_invalid", f"{rule.origin}: {message}", suggestion)
@@ -106,6 +112,8 @@ def _compile(
         clauses = decisions.clauses(call)
         if landlock_abi is not None:
             clauses = brokered(call, clauses, landlock_abi)
+        elif refers_writes:
+            clauses = with_writes_referred(call, clauses)
         clauses = _for_keeper(clauses, name in watched)
         for clause in clauses:
             if _action(clause) == _NOTIFY:

@@ -1,4 +1,7 @@
-"""What the landlock level changes about the calls that a policy allows, having no namespaces to rest on."""
+"""Which of the calls that a policy allows go to the keeper, or fail.
+
+Most are for the landlock level, which has no namespaces to rest on.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from .syscall_table import GROUPS, Call
 
 _FIRST_ABI_WITH_SIGNAL_SCOPE = 6
 _RLIMIT_LOCKS = 10
+_WRITING_FLAGS = 0o103  # O_WRONLY, O_RDWR, O_CREAT
 _F_SETOWN, _F_SETOWN_EX = 8, 15
 _PR_SET_DUMPABLE = 4
 _SOL_IP, _SOL_SOCKET, _SOL_TCP = 0, 1, 6
@@ -87,6 +91,16 @@ _WITHOUT_SIGNAL_SCOPE = {
     "pidfd_send_signal": (_fail(ENOSYS),),  # a socket can yield the pidfd of its peer, the host
     "fcntl": (_fail(EPERM, _is(1, _F_SETOWN)), _fail(EPERM, _is(1, _F_SETOWN_EX))),  # SIGIO to anyone
 }
+_WRITES = {
+    "open": (_keeper(Condition(1, "!=", 0, _WRITING_FLAGS)),),
+    "openat": (_keeper(Condition(2, "!=", 0, _WRITING_FLAGS)),),
+    **_each(" ".join(["creat", *(call.name for call in GROUPS["@file-names"])]), _keeper()),
+}
+
+
+def with_writes_referred(call: Call, clauses: list[Clause]) -> list[Clause]:
+    """At the namespaces level: the keeper hears of each change to a name, and each `open` for writing."""
+    return _overlaid(call, clauses, _WRITES.get(call.name, ()))
 
 
 def brokered(call: Call, clauses: list[Clause], landlock_abi: int) -> list[Clause]:
@@ -94,6 +108,10 @@ def brokered(call: Call, clauses: list[Clause], landlock_abi: int) -> list[Claus
     overlay = _ALWAYS.get(call.name, ())
     if landlock_abi < _FIRST_ABI_WITH_SIGNAL_SCOPE:
         overlay = _WITHOUT_SIGNAL_SCOPE.get(call.name, overlay)
+    return _overlaid(call, clauses, overlay)
+
+
+def _overlaid(call: Call, clauses: list[Clause], overlay: tuple[Clause, ...]) -> list[Clause]:
     result = []
     for clause in clauses:
         for own in overlay if clause.outcome == "allow" else ():

@@ -6,7 +6,7 @@ import time
 
 import trio
 
-from . import endings, files
+from . import denials, endings, files
 from .cell import Cell
 from .exchange import Exchange
 from .gate import Gate
@@ -50,7 +50,10 @@ async def run_call(job: Job, transcript: Transcript) -> Result:
         made = await collect_files(job, cell, exchange, transcript)
     finally:
         if exchange:
-            job.lane.release(pool, cell, transcript)
+            try:
+                await note_guard_refusals(job, cell, transcript)
+            finally:
+                pool.release(cell)
     await exchange.mask_if_large()
     return endings.conclude(job, exchange, transcript, usage, made)
 
@@ -93,6 +96,11 @@ async def _stop_and_wait(cell: Cell, exchange: Exchange) -> tuple[float, int]:
     exchange.status, worker_cpu, worker_peak = cell.worker.exit or (None, 0.0, 0)
     _, seen_cpu, orphans_cpu, seen_peak = said[-1] if said and said[-1][0] == "ended" else (None, 0.0, 0.0, 0)
     return max(seen_cpu, worker_cpu + orphans_cpu), max(seen_peak, worker_peak)
+
+
+async def note_guard_refusals(job: Job, cell: Cell, transcript: Transcript) -> None:
+    for (kind, path), hint in (await cell.guard_refusals()).items():
+        transcript.deny(*denials.from_guard(job, kind, path, hint))
 
 
 async def collect_files(job: Job, cell: Cell, exchange: Exchange, transcript: Transcript) -> dict[str, bytes]:

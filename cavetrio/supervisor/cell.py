@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import select
 import socket
+import stat
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
@@ -15,11 +17,12 @@ from ..linux.paths import have_changed
 from ..linux.processes import cpu_seconds_of, kill_by_pidfd, proc_field, read_proc
 from ..wire import packets
 from ..wire.frames import EXIT_REPORT, FrameReader
-from .keeper import FilesChanged, Keeper, receive_to_the_end
+from .keeper import FilesChanged, Keeper
 from .threads import in_thread
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import View
+    from ..guards import CellLink, Guard
+    from ..wire.blueprint import Masks, View
 
 T = TypeVar("T")
 
@@ -139,8 +142,12 @@ class Cell:
     gate: _Gate
     name_server: socket.socket
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: Keeper, guard: Guard | None) -> None:
         self._keeper = keeper
+        self._guard = guard
+        self.guard_link: CellLink | None = None
+        self._masks: Masks | None = None  # those that the waiting worker's Landlock rules allow for
+        self._adoptions = 0  # the guard's, when that worker was started
         self._resources = ExitStack()
         self._has_worker = False
         self._has_ended = False
@@ -161,9 +168,15 @@ class Cell:
         with theirs:
             gate, far_gate = self._keeper.link_pair()
             self.gate = _Gate(keep.enter_context(gate))
-            with far_gate:
-                links = [theirs.fileno(), far_gate.fileno(), *borrowed]
-                await self._within(_PATIENCE_TO_PREPARE, lambda: self._keeper.start_cell(view, links))
+            with far_gate, ExitStack() as always:
+                links = [theirs.fileno(), far_gate.fileno()]
+                if guard := self._guard:
+                    near_guard, far_guard = self._keeper.link_pair()
+                    links.append(always.enter_context(far_guard).fileno())
+                    self.guard_link, self._masks = guard.attach(near_guard), view["masks"]
+                    keep.callback(guard.detach, self.guard_link)
+                start = partial(self._keeper.start_cell, view, [*links, *borrowed], is_guarded=bool(guard))
+                await self._within(_PATIENCE_TO_PREPARE, start)
         _, handles = await self._until("made")
         self._process, name_server, *self._to_join = handles
         keep.callback(packets.close_all, [self._process, *self._to_join])
@@ -187,6 +200,38 @@ class Cell:
         """A keeper that leaves takes the folders on the host's disk with it. It renames each one first."""
         return self.is_thread and os.readlink(f"/proc/self/fd/{self.scratch}") != self._setting["workspace"]
 
+    def set_in_use(self, is_in_use: bool) -> None:
+        if self.guard_link:
+            self.guard_link.is_in_use = is_in_use
+
+    def _modes_of_newly_hidden(self) -> list[int]:
+        if self._guard is None or (masks := self._guard.masks) is self._masks:
+            return []
+        before = {stamp[0] for stamp in self._masks["hidden"].values()} if self._masks else set()
+        return [stamp[3] for stamp in masks["hidden"].values() if stamp[0] not in before]
+
+    @property
+    def could_start_a_hidden_program(self) -> bool:
+        """At the landlock level, only the worker's own rules keep it from that."""
+        return self.is_thread and any(
+            stat.S_ISDIR(mode) or mode & 0o111 for mode in self._modes_of_newly_hidden()
+        )
+
+    @property
+    def could_hold_a_guarded_file(self) -> bool:
+        """If its waiting worker has run the user's modules."""
+        has_adopted = self._guard is not None and self._guard.adoptions != self._adoptions
+        return has_adopted or bool(self._modes_of_newly_hidden())
+
+    async def settle_guards(self) -> None:
+        """Before anything runs: wait until the cell's masks are right as of now."""
+        if self._guard:
+            await self._guard.settle(self.guard_link)
+
+    async def guard_refusals(self) -> dict[tuple[str, str], str | None]:
+        """After a call or a step: wait until the guard has judged what it left. It cannot be cancelled."""
+        return await self._guard.finish(self.guard_link) if self._guard else {}
+
     def watch(self, descriptor: int) -> None:
         self.events.register(descriptor, select.EPOLLIN)
         self._watched.add(descriptor)
@@ -198,6 +243,7 @@ class Cell:
 
     async def start_worker(self, options: dict[str, Any]) -> None:
         """Have the template fork one. It goes on to prepare itself without us."""
+        self._adoptions = self._guard.adoptions if self._guard else 0
         with ExitStack() as on_failure, ExitStack() as always:
             channel, far_channel = socket.socketpair()
             on_failure.enter_context(channel).setblocking(False)
@@ -252,7 +298,7 @@ class Cell:
 
     def receive_nowait(self) -> tuple[tuple[Any, ...], list[int]]:
         try:
-            message, descriptors = receive_to_the_end(self.link)
+            message, descriptors = packets.receive_to_the_end(self.link)
         except EOFError:
             raise CellGone from None
         self._has_failed |= message[0] == "failed"
@@ -340,6 +386,7 @@ class Cell:
 
     async def clean(self) -> None:
         """Get ready for the next worker."""
+        self._masks = self.guard_link.masks_in_force if self.guard_link else None
         self.tell("renew")
         await self._until_ready()
         await self.wait_for_exit_report()

@@ -19,11 +19,14 @@ from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import attrs
+
 from ..errors import CallRefused, SandboxError, ToolFailed
 from ..linux.pathnames import is_beneath
 from ..policy import hints
 from ..policy.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
-from ..policy.plan import Plan
+from ..policy.model import Origin
+from ..policy.plan import Grant, Plan
 from ..wire import layout
 
 if TYPE_CHECKING:
@@ -41,6 +44,8 @@ _PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
 _DEEPER = (
     "make the folder in the workspace or, if it holds only output, list its whole path in filesystem.write"
 )
+_NO_REPOSITORY = b"not a git repository"
+_COMPLAINT = re.compile(rb"(?i)permission denied|read-only file|resource busy|" + _NO_REPOSITORY)
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _REMEMBERED = 256
@@ -89,6 +94,32 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
     return kind, target, hints.syscall_hint(plan, target)
 
 
+def from_guard(job: Job, kind: str, path: str, hint: str | None) -> Denied:
+    from ..guards import explain_refusal
+
+    return kind, path, hint or explain_refusal(_plan_with_repository(job), kind, path, job.workspace)
+
+
+def _plan_with_repository(job: Job) -> Plan:
+    """A worktree's repository is granted with it."""
+    from ..guards import reachable_repository
+
+    plan = plan_of(job)
+    if not job.workspace or not (repository := reachable_repository(plan, job.workspace)):
+        return plan
+    grant = Grant("write" if plan.rules.side_effects else "read", Origin("workspace="))
+    return attrs.evolve(plan, grants={**plan.grants, repository: grant})
+
+
+def from_success(job: Job, stderr: bytes) -> Iterator[Denied]:
+    """A program may complain of a guarded file, and go on to succeed without it."""
+    if stderr and (job.workspace or job.lane.plan.trees) and _COMPLAINT.search(stderr[-_TAIL:]):
+        guards = job.lane.plan.guards
+        for denied in from_failure(job, None, (), stderr):
+            if denied[1].endswith(".git") or guards.verdict(denied[1]):
+                yield denied
+
+
 def from_failure(
     job: Job, error: SandboxError | None, paths: Iterable[tuple[int, str]], stderr: bytes
 ) -> Iterator[Denied]:
@@ -103,6 +134,11 @@ def from_failure(
         complaints.append(_Complaint(errno.ENOENT, os.path.join(start, arguments[0]), "read"))
     command = " ".join(arguments)[-_TAIL:]
     complaints += _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, command)
+    if job.workspace and _NO_REPOSITORY in stderr[-_TAIL:] + traceback[-_TAIL:].encode(errors="replace"):
+        from ..guards import repository_refusal
+
+        if refusal := repository_refusal(_plan_with_repository(job), job.workspace):
+            yield "read", *refusal
     for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
         if denied := _judge(job, complaint, command):
             yield denied
@@ -165,7 +201,10 @@ def _judge(job: Job, complaint: _Complaint, command: str) -> Denied | None:
         deed = "remove"
     elif number == errno.EROFS and deed in (None, "read"):
         deed = "write"
-    plan, complaint = plan_of(job), _Complaint(number, path, deed)
+    plan, complaint = (
+        _plan_with_repository(job) if job.workspace else plan_of(job),
+        _Complaint(number, path, deed),
+    )
     # At the landlock level, a tool can `stat` any path for itself.
     if job.lane.level.name == "namespaces" and (unseen := first_unseen(plan, path, job.workspace)):
         return _judge_unseen(plan, complaint, unseen, command)

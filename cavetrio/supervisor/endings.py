@@ -97,8 +97,12 @@ def conclude(
     except BadReply as fault:
         error, parts = invalid_output(str(fault)), {}
     paths = parts.pop("paths", [])
-    if error or parts.get("exit_code"):
-        for denial in denials.from_failure(job, error, paths, stderr):
+    has_failed = error or parts.get("exit_code")
+    named = {os.path.basename(each.target) for each in transcript.denials}  # the guard knows the true path
+    for denial in (
+        denials.from_failure(job, error, paths, stderr) if has_failed else denials.from_success(job, stderr)
+    ):
+        if os.path.basename(denial[1]) not in named:
             transcript.deny(*denial)
     truncated, refused = (*transcript.truncated, *parts.pop("truncated", ())), tuple(transcript.denials)
     result = Result(

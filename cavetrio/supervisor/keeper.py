@@ -117,8 +117,8 @@ class Keeper:
             except (codec.Malformed, endings.BadReply):
                 raise endings.invalid_output("the template's report is malformed") from None
 
-    async def start_cell(self, view: View, descriptors: Sequence[int]) -> None:
-        await self._send(self._lifeline, ("cell", view), descriptors)
+    async def start_cell(self, view: View, descriptors: Sequence[int], *, is_guarded: bool) -> None:
+        await self._send(self._lifeline, ("cell", view, is_guarded), descriptors)
 
     async def start_worker(self, options: dict[str, Any], descriptors: Sequence[int]) -> None:
         assert self._control
@@ -166,7 +166,7 @@ class Keeper:
         said: dict[str, Any] = {}
         with suppress(EOFError, BlockingIOError):
             while True:
-                (kind, *details), _ = receive_to_the_end(self._lifeline)
+                (kind, *details), _ = packets.receive_to_the_end(self._lifeline)
                 said.setdefault(kind, details)
         if "killed" in said:  # the template may then have failed for want of answers to its system calls
             return endings.Interrupted()
@@ -233,15 +233,6 @@ class Keeper:
             await trio.lowlevel.wait_readable(self._process.stderr.fileno())
             if not os.read(self._process.stderr.fileno(), _LONGEST_REPORT):
                 return
-
-
-def receive_to_the_end(link: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
-    """The next message. Raises EOFError only once all that the other end sent has been read."""
-    try:
-        return packets.receive(link)
-    except EOFError:
-        # If it closed with a message of ours unread, the kernel reports that once, ahead of its last words.
-        return packets.receive(link)
 
 
 async def _to_file(contents: Mapping[str, bytes]) -> Descriptor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -12,7 +11,7 @@ import trio
 
 from ..errors import CallRefused, IsolationError, LimitExceeded, SandboxError
 from ..linux import landlock
-from ..policy.blueprints import make_blueprint, make_program
+from ..policy.blueprints import make_blueprint, make_program, no_masks
 from ..policy.plan import Plan
 from . import endings
 from .cell import Cell
@@ -20,14 +19,11 @@ from .keeper import Keeper
 from .levels import LevelChoice
 from .pool import Pool, PoolClosed
 from .threads import in_thread
-from .views import Watch, make_view
 
 if TYPE_CHECKING:
     from ..egress import Egress
-    from ..wire.blueprint import BindMode, Blueprint, Level
-    from .guard_index import Masks
-    from .transcript import Transcript
-    from .vigil import Vigil
+    from ..guards import Guard
+    from ..wire.blueprint import BindMode, Blueprint, Level, View
 
 _CHILDREN = "/proc/thread-self/children"
 _SHORTEST_START = 30.0  # seconds that libraries have to load, however short the calls' timeout
@@ -40,14 +36,33 @@ Borrow = Callable[[], Awaitable[int]]
 
 @attrs.define
 class _Place:
-    """The temporary workspace, or one host folder."""
+    """The temporary workspace, or one host folder with its repository."""
 
-    watch: Watch | None
-    masks: list[Masks] = attrs.Factory(list)
-    vacant: frozenset[str] = frozenset()  # of all the masks
+    workspace: tuple[str, BindMode] | None
+    repository: str | None
+    guard: Guard | None  # if there are any host folders, granted ones too
+    roots: object = None  # the guard's, when the pools were made
     # By the session whose scratch space they borrow, or else by whether their workers must import late.
     pools: dict[Borrow | bool, Pool] = attrs.Factory(dict)
     visitors: int = 0
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.visitors) or any(pool.users for pool in self.pools.values())
+
+    def view(self) -> View:
+        masks = self.guard.masks if self.guard else no_masks()
+        return {"workspace": self.workspace, "repository": self.repository, "masks": masks}
+
+    async def settle(self, cell: Cell | None = None) -> bool:
+        """Bring the guards up to date, in that cell too. False if a folder has been replaced."""
+        if self.guard:
+            await self.guard.settle(cell.guard_link if cell else None)
+            if self.roots != self.guard.roots:
+                self.close_pools()
+                self.roots = self.guard.roots
+                return False
+        return True
 
     def close_pools(self) -> None:
         while self.pools:
@@ -55,8 +70,8 @@ class _Place:
 
     def close(self) -> None:
         self.close_pools()
-        if self.watch:
-            self.watch.close()
+        if self.guard:
+            self.guard.release()
 
 
 @attrs.frozen
@@ -90,10 +105,10 @@ class Lane:
         self._most_cells = most_cells
         self._observer = observer
         self._egress: Egress | None = None
-        self._grants = Watch(plan.guards, plan.trees, nursery) if plan.trees else None
-        self._places: dict[str | None, _Place] = {}  # the least recently used first
+        # By workspace and repository, the least recently used first.
+        self._places: dict[tuple[str | None, str | None], _Place] = {}
         self._start: _Start | None = None
-        self._vigils: dict[Cell, Vigil] = {}
+        self._is_closed = False
 
     @property
     def egress(self) -> Egress:
@@ -126,13 +141,6 @@ class Lane:
                 await trio.sleep(pause)
         return await self._take(workspace, imports_late, borrow)
 
-    def release(self, pool: Pool, cell: Cell, transcript: Transcript | None) -> None:
-        """Once nothing runs in the cell."""
-        try:
-            self.set_aside(cell, transcript, has_ended=True)
-        finally:
-            pool.release(cell)
-
     def give_back(self, borrow: Borrow) -> None:
         """Close the cell that was kept for a session's next command."""
         for place in self._places.values():
@@ -146,22 +154,23 @@ class Lane:
         try:
             for _ in range(_MOST_TRIES):
                 keeper = await self.keeper()
-                masks = await self._current_masks(place)
+                await place.settle()
                 if self._start is None or self._start.keeper is not keeper:
                     continue  # it died while we waited
-                needs_vigil = bool(place.vacant) and self.level.name == "namespaces"
-                imports_late |= needs_vigil  # a vigil does not cover the time before the call
-                key = borrow or imports_late
+                key, roots = borrow or imports_late, place.roots
                 if (pool := place.pools.get(key)) is None or pool.is_closed:
-                    view = make_view(masks, (workspace, self._workspace_mode) if workspace else None)
                     borrowed = await borrow() if borrow else None
-                    pool = Pool(keeper, view, self._nursery, imports_late=imports_late, borrowed=borrowed)
-                    place.pools[key] = pool
-                    if place.masks is not masks or self._start is None or self._start.keeper is not keeper:
+                    pool = place.pools[key] = Pool(
+                        keeper,
+                        place.view,
+                        place.guard,
+                        self._nursery,
+                        imports_late=imports_late,
+                        borrowed=borrowed,
+                    )
+                    if place.roots is not roots or self._start is None or self._start.keeper is not keeper:
                         pool.close()  # it went out of date during the borrowing
-                if cell := await self._take_from(pool, place, masks):
-                    if needs_vigil:
-                        self._vigils[cell] = self._begin_vigil(place)
+                if cell := await self._take_from(pool, place):
                     return pool, cell
         finally:
             place.visitors -= 1
@@ -170,69 +179,51 @@ class Lane:
         )
         raise CallRefused("cave_sandbox_guard_unsettled", message, "Try again once they have settled.")
 
-    async def _take_from(self, pool: Pool, place: _Place, masks: list[Masks]) -> Cell | None:
-        """None if the files changed while the cell was prepared, as its mounts or rules may then miss one."""
+    async def _take_from(self, pool: Pool, place: _Place) -> Cell | None:
+        """None if the files changed under a cell while it was prepared, so that it is to be tried again."""
+        masks = place.view()["masks"]
         try:
             cell = await pool.take()
         except PoolClosed:
             return None
         except SandboxError:
-            if await self._current_masks(place) is masks:
+            if await place.settle() and place.view()["masks"] == masks:
                 raise
             return None
         is_right = False
         try:
-            is_right = not masks or await self._current_masks(place) is masks
+            is_right = await place.settle(cell) and not cell.could_start_a_hidden_program
         finally:
             if not is_right:
-                pool.close()
-                pool.release(cell)
+                pool.discard(cell)
         return cell if is_right else None
 
-    def _begin_vigil(self, place: _Place) -> Vigil:
-        from .vigil import Vigil
-
-        masks, watches = place.masks, list(filter(None, (self._grants, place.watch)))
-        guarded = (path for each in masks for path in (*each.hidden, *each.read_only, *each.pinned))
-        return Vigil(place.vacant, guarded, lambda: all(map(Watch.still_has, watches, masks)))
-
-    def set_aside(self, cell: Cell, transcript: Transcript | None, *, has_ended: bool) -> None:
-        """Undo, and report, what the cell's call or session has added to a repository for the host to run."""
-        if vigil := (self._vigils.pop(cell, None) if has_ended else self._vigils.get(cell)):
-            (vigil.end if has_ended else vigil.check)()
-            for path, hint in vigil.report():
-                if transcript:
-                    transcript.deny("write", path, hint)
-
-    async def _current_masks(self, place: _Place) -> list[Masks]:
-        """The same list for as long as nothing has changed."""
-        masks = [await watch.masks() for watch in (self._grants, place.watch) if watch]
-        if len(masks) != len(place.masks) or not all(map(operator.is_, masks, place.masks)):
-            place.close_pools()
-            place.masks, place.vacant = masks, frozenset(path for each in masks for path in each.vacant)
-        return place.masks
-
-    @property
-    def _workspace_mode(self) -> BindMode:
-        return "write" if self.plan.rules.side_effects else "read"
-
     def _visit(self, workspace: str | None) -> _Place:
-        place = self._places.pop(workspace, None)
+        if self._is_closed:
+            raise endings.closed()
+        plan, repository, guard = self.plan, None, None
+        if workspace or plan.trees:
+            from .. import guards  # a call with none of the host's folders never needs it
+
+            repository = guards.reachable_repository(plan, workspace) if workspace else None
+        place = self._places.pop((workspace, repository), None)
         if place is None:
             self._make_room()
-            trees = [(workspace, self._workspace_mode == "write")] if workspace else []
-            place = _Place(Watch(self.plan.guards, trees, self._nursery) if trees else None)
-        self._places[workspace] = place
+            if workspace or plan.trees:
+                guard = guards.hold_guard(plan, filter(None, (workspace, repository)))
+            mode: BindMode = "write" if plan.rules.side_effects else "read"
+            place = _Place((workspace, mode) if workspace else None, repository, guard)
+        self._places[workspace, repository] = place
         place.visitors += 1
         return place
 
     def _make_room(self) -> None:
-        for workspace, place in list(self._places.items()):
+        for key, place in list(self._places.items()):
             cells = sum(pool.size for each in self._places.values() for pool in each.pools.values())
             if cells <= self._most_cells and len(self._places) < _MOST_WORKSPACES:
                 return
-            if not place.visitors:
-                self._places.pop(workspace).close()
+            if not place.is_in_use:
+                self._places.pop(key).close()
 
     async def _run_keeper(self, start: _Start, keeper: Keeper | None) -> None:
         try:
@@ -261,21 +252,25 @@ class Lane:
             self._start = None
             for place in self._places.values():
                 place.close_pools()
-            vigils = list(self._vigils.values())
             if keeper:
                 await keeper.aclose()
-            for vigil in vigils:  # of the sessions that were still open
-                vigil.end()
+            for place in list(self._places.values()):
+                if place.guard:
+                    await place.guard.finish(None)  # for the sessions that were still open
             start.done.set()
 
     async def _start_template(self, keeper: Keeper, level: Level) -> None:
         if self._observer:
             self._nursery.start_soon(keeper.report_observations, self._observer.seen)
         blueprint = await in_thread(self._make_blueprint, level)
-        view = make_view([await self._grants.masks()] if self._grants else [], None)
+        place = self._visit(None)
+        try:
+            await place.settle()
+        finally:
+            place.visitors -= 1
         patience = max(self.plan.rules.limits.timeout, _SHORTEST_START)
         with trio.move_on_after(patience):
-            return await keeper.start_template(blueprint, view, make_program(self.plan, level))
+            return await keeper.start_template(blueprint, place.view(), make_program(self.plan, level))
         message = f"the libraries and sources.preload did not load within {patience:g}s"
         raise LimitExceeded("cave_sandbox_timeout", message, "Preload less, or raise limits.timeout.")
 
@@ -304,7 +299,6 @@ class Lane:
         )
 
     def close(self) -> None:
+        self._is_closed = True
         for place in self._places.values():
             place.close()
-        if self._grants:
-            self._grants.close()

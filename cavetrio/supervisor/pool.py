@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import select
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,6 +16,7 @@ from .cell import Cell, CellGone
 from .keeper import Keeper
 
 if TYPE_CHECKING:
+    from ..guards import Guard
     from ..wire.blueprint import View
 
 _SPARES = 2  # enough for one to be cleaned and one to start while a third serves
@@ -29,7 +31,8 @@ class Pool:
     def __init__(
         self,
         keeper: Keeper,
-        view: View,
+        view: Callable[[], View],
+        guard: Guard | None,
         nursery: trio.Nursery,
         *,
         imports_late: bool,
@@ -39,6 +42,7 @@ class Pool:
         self._borrowed = [] if borrowed is None else [borrowed]
         self._keeper = keeper
         self._view = view
+        self._guard = guard
         self._nursery = nursery
         self.imports_late = imports_late
         self.likely_tool: str | None = None
@@ -73,6 +77,7 @@ class Pool:
                     self.size += 1
                     self._nursery.start_soon(self._prepare, None)
                 if self._idle:
+                    self._idle[0].set_in_use(True)
                     return self._idle.popleft()
                 await self._waiting.park()
         except BaseException:
@@ -87,22 +92,31 @@ class Pool:
                 return True
             if events & select.EPOLLHUP:
                 return True  # it died while it waited
-        return cell.has_outdated_rules
+        return cell.has_outdated_rules or (not self.imports_late and cell.could_hold_a_guarded_file)
 
     def release(self, cell: Cell) -> None:
         """Take back a cell in which nothing can run any more."""
         self.users -= 1
+        cell.set_in_use(False)
         if self.is_closed:
             self._discard(cell)
         else:
             self._nursery.start_soon(self._prepare, cell)
 
+    def discard(self, cell: Cell) -> None:
+        """Take back a cell that was not used, and is not to be."""
+        self.users -= 1
+        cell.set_in_use(False)
+        self._discard(cell)
+
     async def _prepare(self, used: Cell | None) -> None:
-        cell, is_ready, calls_by_then = used or Cell(self._keeper), False, self._calls
+        cell, is_ready, calls_by_then = used or Cell(self._keeper, self._guard), False, self._calls
         try:
             if used and (self._idle or self._borrowed) and not self.users:
                 await trio.sleep(_COURTESY)
-            await (cell.clean() if used else cell.open(self._view, self._borrowed))
+            await (cell.clean() if used else cell.open(self._view(), self._borrowed))
+            if not self.imports_late:
+                await cell.settle_guards()
             options = {"imports_late": self.imports_late, "likely_tool": self.likely_tool}
             await cell.start_worker(options | {"has_time": not self.users})
             is_ready = not self.is_closed

@@ -11,7 +11,7 @@ import trio
 
 from ..errors import CallRefused, SandboxError
 from . import endings, files, step_endings
-from .call import collect_files, run_call
+from .call import collect_files, note_guard_refusals, run_call
 from .cell import Cell
 from .exchange import Exchange
 from .gate import Gate
@@ -98,13 +98,14 @@ class SessionState:
             self._unreported = None
         if not await self._saved.settle(job, transcript):
             return endings.conclude(job, None, transcript, Usage(), {})
+        await self._cell.settle_guards()
         job.known_files = self._files
         exchange = Exchange(job, self._cell, transcript, self._gate)
         exchange.has_started = not job.request["files"]  # nothing else can be refused
         try:
             usage = await self._run_step(job, exchange, transcript)
         finally:
-            job.lane.set_aside(self._cell, transcript, has_ended=False)
+            await note_guard_refusals(job, self._cell, transcript)
         with trio.CancelScope(shield=True):
             made = await collect_files(job, self._cell, exchange, transcript)
             if exchange.has_lost_cell:
@@ -219,7 +220,7 @@ class SessionState:
                 if self.is_open:
                     self._supervisor.on_close.discard(self._release)  # not while the cell is being ended
                     await self._cell.end(measure=False)
-                    self._lane.set_aside(self._cell, None, has_ended=True)
+                    await self._cell.guard_refusals()
                     self._release()
 
     def _release(self) -> None:

@@ -108,8 +108,8 @@ def prepare(options: Options) -> Setup:
         _check_lock(lock, policy, staged)
     narrowed: dict[Rules, Rules] = {}
     if ceiling:
+        from ..guards import with_linked_guards
         from ..policy.ceiling import check_ceiling
-        from .linked_guards import with_linked_guards
 
         check_ceiling(
             policy, ceiling, [*files, *staged.code, *filter(None, [find_interpreter().environment])]

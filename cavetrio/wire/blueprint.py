@@ -35,6 +35,7 @@ class Blueprint(TypedDict):
     role: Role
     level: Level
     workspaces: list[str]
+    secret_words: list[str]  # a path with none of these, and no `.env` near its end, is no default secret
     temporary_folders: list[str]  # where the landlock level may keep its files, best first
     watched: frozenset[str]  # the system calls to report, for `cavetrio learn`
     landlock_abi: int
@@ -47,15 +48,31 @@ class Blueprint(TypedDict):
     environment: dict[str, str]
 
 
+Identity = tuple[int, int, int]  # device, inode and time of birth
+# A masked file: its identity, its folder's, a number that changes whenever it may have been replaced,
+# its mode, its size and its modification time.
+Stamp = tuple[Identity, Identity, int, int, int, int]
+# What a call is about to do to a path. "make" is a folder, a symlink or a FIFO; "link" replaces nothing.
+Verb = Literal["write", "make", "link", "rename", "remove"]
+
+
+class Masks(TypedDict):
+    """The guarded paths in a cell's host folders."""
+
+    hidden: dict[str, Stamp]
+    read_only: dict[str, Stamp]
+    writable: dict[str, Stamp]  # exceptions inside `read_only`
+    pinned: dict[str, Stamp]  # folders and symlinks that must not be renamed or removed
+    # False while folders are moving. A guarded file may then be missing here, so no mask is to be taken away.
+    complete: bool
+
+
 class View(TypedDict):
     """What sets one cell's files apart from the plan's."""
 
     workspace: tuple[str, BindMode] | None
-    hidden: list[str]
-    read_only: list[str]
-    writable: list[str]  # exceptions inside `read_only`
-    pinned: list[str]
-    vacant: list[str]  # missing, and not to be made; only the landlock level can prevent that
+    repository: str | None  # of a workspace that is a linked worktree or a submodule; it has the same mode
+    masks: Masks  # at first; the cell's link to the guard brings the changes
 
 
 class Program(TypedDict):

@@ -65,6 +65,15 @@ def receive(link: socket) -> tuple[tuple[Any, ...], list[int]]:
     return marshal.loads(data), descriptors
 
 
+def receive_to_the_end(link: socket) -> tuple[tuple[Any, ...], list[int]]:
+    """The next message. Raises EOFError only once all that the other end sent has been read."""
+    try:
+        return receive(link)
+    except EOFError:
+        # If it closed with a message of ours unread, the kernel reports that once, ahead of its last words.
+        return receive(link)
+
+
 def close_all(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)

@@ -74,7 +74,7 @@ PATHS = [
     ("store", "data/new", None, "write"),
     ("write_text", "data/in file", None, "write"),
     ("store", "data/new", "read", "write"),
-    ("store", "data/.bashrc", "write", "write"),
+    ("store", "data/.netrc", "write", "write"),
     ("remove", "data/in file", "read", "write"),
     ("cat {}", "data/in file", None, "read"),
     ("{}", "data/run", None, "read"),
@@ -93,7 +93,7 @@ def entry(tmp_path_factory):
 
 
 def make_host(folder):
-    files = {"data/in file": "text", "data/.env": "key", "data/.ssh/id": "", "data/.bashrc": ""}
+    files = {"data/in file": "text", "data/.env": "key", "data/.ssh/id": "", "data/.netrc": ""}
     write_files(folder, files | {"data/run": "#!/bin/sh\n"})
     (folder / "data/run").chmod(0o755)
     (folder / "link").symlink_to("data")

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from cavetrio import PolicyError, open_sandbox_sync
+from cavetrio.guards import explain_on_disk
 from cavetrio.policy.access import explain_connect, explain_exec
-from cavetrio.supervisor.explaining import explain_on_disk
 from cavetrio.supervisor.setup import Options, prepare
 from tests.support import LEVEL, snippet
 

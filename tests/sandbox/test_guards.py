@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 import venv
 from contextlib import ExitStack
 
@@ -217,7 +216,9 @@ def test_git_works_but_its_hooks_and_settings_cannot_change(repository):
         for line in 'git config core.pager x' 'echo > .git/hooks/pre-commit' 'mv .git old' 'mv .git/hooks h'
         do sh -c "$line" && echo "$line"; done || true
     """)
-    assert (done.exit_code, done.stdout, done.denials) == (0, b"Second\n", ()), done.stderr
+    assert (done.exit_code, done.stdout) == (0, b"Second\n"), done.stderr
+    refused = [each.target.removeprefix(f"{top}/") for each in done.denials if each.kind == "write"]
+    assert refused == [".git/config", ".git/hooks/pre-commit", ".git", ".git/hooks"]
     assert git(top, "show", "HEAD:plain") == b"changed" and git(top, "show", "HEAD:sub/key.pem") == b"text"
     assert git(top, "status", "--porcelain") == b"?? own/\n?? second/\n"
     assert (top / ".git/config").read_text() == settings and (top / "own/.git/hooks").exists()
@@ -230,32 +231,19 @@ def test_an_untracked_secret_shows_the_same_status(folder):
     assert folder.shell("git add -A || git ls-files .env plain").stdout == b"plain\n"
 
 
-def test_a_tracked_secret_is_unmodified_straight_after_a_checkout(repository):
-    top = repository.path
-
-    def stamp(name, fraction):
-        os.utime(top / name, ns=(0, (int(began) - 1) * 10**9 + fraction))
-
-    began = time.time()
-    stamp("sub/key.pem", 1), stamp("plain", 1), git(top, "status"), stamp(".git/index", 2)
-    assert repository.shell("git status --porcelain -uno; git diff").stdout == b""
-    # An edit that only Git's doubt would find must still be found.
-    (top / "plain").write_text("edit")
-    stamp("plain", 3), stamp(".git/index", 2), (top / "new.pem").touch()
-    assert b" M plain" in repository.shell("git status --porcelain -uno").stdout
-
-
 @both_ways
 def test_a_call_adds_nothing_to_a_repository_for_the_host_to_run(repository):
     top = repository.path
     before = set(os.listdir(top / ".git"))
     done = repository.shell("""
-        mkdir own; mv own .git/hooks || true; ln -s ../plain .git/config.worktree || true
+        mkdir own; echo x > own/post-checkout; mv own .git/hooks || true
+        ln -s ../plain .git/config.worktree || true
         echo > .git/harmless; echo ../own > .git/commondir; chmod 500 .git
     """)
     assert f"{top}/.git/commondir" in [each.target for each in done.denials]
     added = set(os.listdir(top / ".git")) - before
-    assert {name for name in added if ".set-aside-" not in name} == {"harmless"}
+    assert {name for name in added if ".set-aside-" not in name} == {"harmless", "hooks"}
+    assert not os.listdir(top / ".git/hooks")
     (top / ".git").chmod(0o700)
     write_files(top, {".git/hooks/pre-commit": "the user's"})
     assert repository.readable(".git/hooks/pre-commit") and (top / ".git/hooks/pre-commit").exists()
@@ -263,10 +251,10 @@ def test_a_call_adds_nothing_to_a_repository_for_the_host_to_run(repository):
 
 def test_nor_does_one_that_is_cancelled_or_moves_the_repository(folder):
     git(folder.path, "init", "-q", "--template=", "app")
-    line = "mv app moved; for at in */.git; do echo . > $at/commondir; done; echo made; sleep 60"
+    line = "mv app moved; ln -s moved/.git/commondir to; echo . > to; echo made; sleep 60"
     with folder.box.stream_run(["sh", "-c", line], **folder.arguments) as events:
         next(event for event in events if event.kind == "stdout")
-    assert (folder.path / "app").exists() and not list(folder.path.glob("*/.git/commondir"))
+    assert (folder.path / "moved").exists() and not list(folder.path.glob("*/.git/commondir"))
 
 
 def test_nor_does_a_session_or_a_module_as_it_loads(top):

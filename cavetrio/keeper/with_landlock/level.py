@@ -15,6 +15,7 @@ from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from .. import arguments
 from ..cell import Cell
+from ..guard_link import GuardLink
 from ..level import fork_keeper, report_failure
 from ..skeleton import write_skeleton
 from . import family
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint, View
-    from ..level import Level
+    from ..level import CellLinks, Level
     from ..ward import Ward
 
 
@@ -120,15 +121,20 @@ class _Landlock:
         call.check_waiting()
         ward.site.family.admit(call.thread)
 
-    def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> None:
+    def start_cell(self, view: View, links: CellLinks) -> None:
         if have_changed(self._skeleton_times):
             raise EOFError("something has cleaned the temporary folder, so a new keeper must take over")
-        _thread.start_new_thread(self._run_cell, (view, link, gate, borrowed))
+        _thread.start_new_thread(self._run_cell, (view, links))
 
-    def _run_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> None:
-        site, failure = None, None
+    def _run_cell(self, view: View, links: CellLinks) -> None:
+        link, gate, site, failure = links.link, links.gate, None, None
+        close_guard = links.guard and links.guard.close
         try:
-            site = self._make_site(view, link, gate, borrowed)
+            site = self._make_site(view, link, gate, links.borrowed)
+            if links.guard:
+                ward = self._wards[site.family.mark]
+                ward.guard = GuardLink(links.guard, link, self._blueprint, view, site.apply_masks)
+                close_guard = ward.guard.close
             Cell(site, self._blueprint, view, link).serve()
         except Exception as error:
             failure = error
@@ -139,6 +145,8 @@ class _Landlock:
         except Exception:
             os.write(self._alarm, b"!")  # the keeper leaves, and sweeps everything up
             return
+        if close_guard:
+            close_guard()
         with link, gate, contextlib.suppress(OSError):  # the supervisor may have hung up
             if failure:
                 report_failure(link, failure)  # only now, as it means that the cell's processes are gone

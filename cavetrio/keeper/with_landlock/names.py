@@ -65,7 +65,9 @@ def change_name(places: Places, call: Notification, name: str) -> None:
         return places.leave_to_landlock(call)  # no such call can succeed
     if any(places.territory.is_fixed(real) and os.path.lexists(real) for real in reals):
         raise OSError(errno.EBUSY, "a rule depends on it")
-    if len({*map(os.path.dirname, reals)}) > 1 and any(map(places.territory.carries_an_exception, reals)):
+    if len({*map(os.path.dirname, reals)}) > 1 and any(
+        map(places.territory.would_escape, reals, reals[::-1])
+    ):
         raise OSError(errno.EXDEV, "it holds a hidden or read-only file")
     # The kernel is given any final slash, by which the caller insists on a folder.
     names = [os.path.basename(path.rstrip("/")) + "/" * path.endswith("/") for path in paths]

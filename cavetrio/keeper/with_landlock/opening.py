@@ -112,6 +112,8 @@ class Opener:
             return call.answer(errno.EISDIR)
         if not flags & os.O_CREAT:
             os.lstat(real)  # as under Landlock, a missing file is not a refusal
+        if self._ward.guard and not writing:
+            self._ward.guard.note_if_hidden(real)
         with places.reach(real, writing=False) as place:
             return self._open_place(call, place, flags, permissions)
 

@@ -73,12 +73,23 @@ class Places:
         self.site = site
         self.territory = site.territory
         self.landlock_can_move = landlock_can_move
-        self.trusts_landlock = trusts_landlock
+        self._trusts_landlock = trusts_landlock
+        self._is_for_reading = False
         self._has_own_shared_memory = not site.territory.is_granted(_SHARED_MEMORY)
 
     def for_reading(self) -> Places:
-        trusts = self.trusts_landlock and not self.territory.guards_every_read
-        return Places(self.site, trusts_landlock=trusts, landlock_can_move=self.landlock_can_move)
+        places = Places(
+            self.site, trusts_landlock=self._trusts_landlock, landlock_can_move=self.landlock_can_move
+        )
+        places._is_for_reading = True
+        return places
+
+    @property
+    def trusts_landlock(self) -> bool:
+        """Whether the worker's own rules are sure to refuse all that must be refused."""
+        territory = self.territory
+        is_too_wide = territory.has_outgrown_rules or (self._is_for_reading and territory.guards_every_read)
+        return self._trusts_landlock and not is_too_wide
 
     def is_moved(self, path: str) -> bool:
         """Whether it is in /dev/shm, which the C library insists on, and each cell has a folder for."""

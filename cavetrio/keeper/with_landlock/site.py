@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection
 
-    from ...wire.blueprint import Blueprint, View
+    from ...wire.blueprint import Blueprint, Masks, View
 
 _FOLDERS = {"workspace": None, "home": "HOME", "tmp": "TMPDIR", "shm": None}
 _DEFAULTS = {"HOME": layout.HOME, "TMPDIR": layout.TEMPORARY}
@@ -81,9 +81,16 @@ class LandlockSite:
     def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
         # A cleaner of the temporary folder changes one of these, and the cell is then not used.
         own_times = [self._skeleton_time, _time_of(self.folder)]
-        ruleset, times = self.territory.ruleset()
+        with self.brokering:
+            ruleset, times = self.territory.ruleset()
         self._folder_times = times + own_times
         return ruleset, self._folder_times
+
+    def apply_masks(self, masks: Masks) -> bool:
+        """The keeper knows a masked file by its identity too, so each is found wherever it has moved to."""
+        with self.brokering:
+            self.territory.update(masks)
+        return True
 
     def lend(self) -> int:
         return os.open(self.folder, os.O_PATH)
@@ -103,9 +110,10 @@ class LandlockSite:
         if have_changed([self._skeleton_time]):
             raise FileNotFoundError("something has cleaned the temporary folder")
         if self._is_borrowed:
-            return False
+            return self.territory.has_outgrown_rules
         if fingerprint(self._folders) == self._when_new and not any(map(os.listdir, self._folders)):
-            return have_changed(self._folder_times)  # the rules name each file beside a hidden one
+            # The rules name each file beside a hidden one.
+            return self.territory.has_outgrown_rules or have_changed(self._folder_times)
         remove_tree(self.folder)
         self._make_folders()
         return True
@@ -115,6 +123,7 @@ class LandlockSite:
         self.reap()
         with self.brokering:
             self.on_renewal()
+            self.territory.close()
         remove_tree(self.door)
 
 

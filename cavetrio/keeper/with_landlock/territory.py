@@ -14,26 +14,19 @@ from ...linux.pathnames import ancestors, lineage, nearest
 from ...wire import layout
 from ..level import binds_of
 from ..rights import RIGHTS, Rules, make_ruleset, to_start_the_template
+from .known_files import KnownFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from ...wire.blueprint import Blueprint, View
+    from ...wire.blueprint import Blueprint, Masks, View
 
 _MOST_HIDDEN_NAMES = 256  # looked at in one hidden folder
 
 
 def _above(paths: Iterable[str]) -> set[str]:
     return {folder for path in paths for folder in ancestors(path)}
-
-
-def _identity(path: str, folder: int | None = None) -> tuple[int, int] | None:
-    try:
-        status = os.lstat(path, dir_fd=folder)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def _may_hold_a_program(hidden: str, folder_times: list[tuple[str, int]]) -> bool:
@@ -66,41 +59,43 @@ class Territory:
         self._roots[skeleton] = "read"
         self._shielded = {path for path, mode in binds.items() if mode == "staged"}
         self._own = {*own_folders, skeleton}
-        self._hidden = hidden = [*view["hidden"], *self._shielded]
+        self._known = KnownFiles()
+        self._guarded: set[str] = set()  # the write grants that hold exceptions
+        self._ruled_for: object = None  # the exceptions that the last ruleset allows for
+        self.update(view["masks"])
+
+    def update(self, masks: Masks) -> None:
+        self._hidden = hidden = [*masks["hidden"], *self._shielded]
         self._above_hidden = _above(hidden)
         self._modes: dict[str, str] = {**self._roots}
-        for path in view["read_only"]:  # a mount would cover the write grants beneath it too
-            self._modes |= {
-                each: "read"
-                for each in self._modes
-                if each.startswith(path + "/") and self._modes[each] == "write"
-            }
-        self._modes |= dict.fromkeys(view["read_only"], "read") | dict.fromkeys(view["writable"], "write")
+        for root, mode in self._roots.items():  # a mount would cover the write grants beneath it too
+            if mode == "write" and nearest(root, masks["read_only"]):
+                self._modes[root] = "read"
+        self._modes |= dict.fromkeys(masks["read_only"], "read") | dict.fromkeys(masks["writable"], "write")
         self._modes |= dict.fromkeys(hidden, "hidden")
-        # In any spelling, as some file systems ignore letter case.
-        self._vacant = {path.casefold() for path in view["vacant"]}
-        exceptions = [path for path, mode in self._modes.items() if mode != "write"] + view["vacant"]
-        self._fixed = {*self._modes, *view["pinned"], *_above(self._roots)}
-        # Moved into another folder, one of these could take an exception to where a rule covers it.
-        self._carriers = _above([*exceptions, *view["pinned"]])
+        exceptions = [path for path, mode in self._modes.items() if mode != "write"]
+        self._fixed = {*self._modes, *masks["pinned"], *_above(self._roots)}
+        self._carriers = _above([*exceptions, *masks["pinned"]])
         spoilt = {*exceptions, *self._carriers}
-        self._guarded = {path for path, mode in self._roots.items() if mode == "write" and path in spoilt}
-        # By identity too, in case the host or another sandbox moves one while a call runs.
-        self._moved: dict[tuple[int, int] | None, str] = {}
-        for path in (*view["read_only"], *hidden):
-            status = os.lstat(path)  # one that has gone fails the cell, and the supervisor looks again
-            self._moved[status.st_dev, status.st_ino] = self._modes[path]
-        self._fixed_identities = {*map(_identity, self._fixed)} - {None} if self._moved else set()
-        self._carrier_identities = {*map(_identity, self._carriers)} - {None} if self._moved else set()
+        guarded = {path for path, mode in self._roots.items() if mode == "write" and path in spoilt}
+        self._guarded = guarded if masks["complete"] else guarded | self._guarded
+        self._known.update(masks, self._shielded)
         self._helped_reads = tuple(path + "/" for path in self._above_hidden & self._roots.keys())
         self._helped_writes = (*self._helped_reads, *(path + "/" for path in self._guarded))
         self.helps_to_read = bool(hidden)
         self.helps_to_write = bool(self._guarded)
         # Landlock starts a program only if it can be read, so one that is made beside a hidden file needs a
         # rule that covers both. The keeper must then leave no `open` for reading to Landlock.
-        may_build = blueprint["executable"] is None
+        may_build = self._blueprint["executable"] is None
         self._for_building = {at for at in self._above_hidden if may_build and self.mode(at) == "write"}
         self.guards_every_read = bool(self._for_building)
+        # With each file's number, since the rules may have been made while its folder was somewhere else.
+        self._exceptions = {path: stamp[2] for path, stamp in masks["hidden"].items()}, self._guarded
+        # A worker's rules cannot be changed, so once they no longer fit, the keeper leaves nothing to them.
+        self.has_outgrown_rules = self._ruled_for is not None and self._ruled_for != self._exceptions
+
+    def close(self) -> None:
+        self._known.close()
 
     def mode(self, real: str, folder: int | None = None) -> str | None:
         """One of "read", "write", "device" and "hidden". None outside the grants.
@@ -115,10 +110,10 @@ class Territory:
                 return "hidden"
         found = None
         for height, path in enumerate(paths):
-            mode = self._modes.get(path) or ("read" if path.casefold() in self._vacant else None)
-            if self._moved and not mode:
+            mode = self._modes.get(path)
+            if self._known.has_any and not mode:
                 from_folder = "../" * (height - 1) + "." if height else path.rpartition("/")[2]
-                mode = self._moved.get(_identity(path if folder is None else from_folder, folder))
+                mode = self._known.mode_of(path if folder is None else from_folder, folder)
             if mode == "hidden" or _is_scratch_space(path.rpartition("/")[2]):  # also one that is new
                 return "hidden"
             found = found or mode
@@ -132,15 +127,20 @@ class Territory:
         return self.is_granted(path) and self._shielded.isdisjoint(lineage(path))
 
     def is_fixed(self, real: str) -> bool:
-        return real in self._fixed or _identity(real) in self._fixed_identities
+        return real in self._fixed or self._known.is_masked(real)
 
-    def carries_an_exception(self, real: str) -> bool:
-        return real in self._carriers or _identity(real) in self._carrier_identities
+    def would_escape(self, source: str, target: str) -> bool:
+        """Whether moving a folder could take an exception to where a Landlock rule covers it."""
+        if source in self._above_hidden or self._known.holds(source, "hidden"):
+            return True
+        is_carrier = source in self._carriers or self._known.holds(source, "read")
+        return is_carrier and nearest(source, self._roots) != nearest(target, self._roots)
 
     def is_left_to_landlock(self, real: str, *, writing: bool) -> bool:
         return not (real + "/").startswith(self._helped_writes if writing else self._helped_reads)
 
     def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
+        self._ruled_for, self.has_outgrown_rules = self._exceptions, False
         rules: Rules = []
         folder_times = []
         pending = [
@@ -159,7 +159,7 @@ class Territory:
         within = (path for path in self._hidden if nearest(path, self._for_building))
         above_programs = _above([path for path in within if _may_hold_a_program(path, folder_times)])
         rules += [(path, READ_FILE) for path in self._for_building - above_programs]
-        return make_ruleset(self._blueprint, rules, plain=[], hidden=[]), folder_times
+        return make_ruleset(self._blueprint, rules, plain=[]), folder_times
 
     def template_ruleset(self) -> int:
         """Workers inherit it, so it allows all that any may do. The keeper holds the template to less."""
@@ -167,4 +167,4 @@ class Territory:
         # The whole temporary folder, as a session's commands work in the scratch space of another keeper.
         parents = filter(os.path.isdir, map(os.path.realpath, self._blueprint["temporary_folders"]))
         rules += [(path, WRITE) for path in (*self._blueprint["workspaces"], *parents)]
-        return make_ruleset(self._blueprint, rules, plain=to_start_the_template(self._blueprint), hidden=[])
+        return make_ruleset(self._blueprint, rules, plain=to_start_the_template(self._blueprint))

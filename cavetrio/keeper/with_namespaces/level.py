@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import _socket
+import _thread
 import os
 
 from ...linux import capabilities, namespaces, prctl, processes
 from ...linux.landlock import DEVICE, WRITE
 from ...linux.processes import open_pidfd
-from ...linux.sockets import Socket
+from ...linux.sockets import Socket, packet_pair
 from ...wire import layout, packets
 from ..cell import Cell
-from ..level import fork, fork_keeper
+from ..guard_link import GuardLink
+from ..level import binds_of, fork, fork_keeper, run_and_exit
 from ..rights import make_ruleset, to_start_the_template
 from . import root
+from .masks import MaskMounts
 from .scratch import Scratch
 from .site import NamespaceSite, prepare_network
 from .ward import NamespaceWard
@@ -23,8 +26,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ...linux.seccomp import Notification
-    from ...wire.blueprint import Blueprint, View
-    from ..level import Level
+    from ...wire.blueprint import Blueprint, Masks, View
+    from ..level import CellLinks, Level
     from ..ward import Ward
 
 _OWN = (
@@ -62,14 +65,19 @@ class _Namespaces:
     def prepare_template(self) -> tuple[int, dict[str, str]]:
         blueprint, view = self._blueprint, self._templates_view
         root.enter_view(blueprint, view)
+        masks = view["masks"]
+        mounts = MaskMounts(binds_of(blueprint, view)) if masks["hidden"] or masks["read_only"] else None
         Scratch(blueprint["limits"]["disk"], root.private_folders(blueprint, view))
         os.chdir(layout.WORKSPACE)
-        # What it takes to put a worker in a cell, and the worker drops them at once.
-        capabilities.keep_across_exec(capabilities.SYS_ADMIN, capabilities.SYS_CHROOT)
         # Workers inherit this layer, and only a rule on the root can cover the mounts of cells yet to be
         # made. So its mounts decide which files it reaches, and this adds what it may start and inspect.
         start = to_start_the_template(blueprint)
-        return make_ruleset(blueprint, [("/", WRITE | DEVICE)], plain=start, hidden=view["hidden"]), {}
+        ruleset = make_ruleset(blueprint, [("/", WRITE | DEVICE)], plain=start)
+        if mounts and not mounts.apply(masks):
+            raise FileNotFoundError("a guarded path's folder has moved")
+        # What it takes to put a worker in a cell, and the worker drops them at once.
+        capabilities.keep_across_exec(capabilities.SYS_ADMIN, capabilities.SYS_CHROOT)
+        return ruleset, {}
 
     def adopt_template(self, pid: int) -> None:
         """It is in our namespace, so it needs nothing more."""
@@ -77,18 +85,25 @@ class _Namespaces:
     def ward_of(self, call: Notification) -> Ward:
         return self._wards.get(os.stat(f"/proc/{call.thread}/ns/pid").st_ino, self._templates_ward)
 
-    def start_cell(self, view: View, link: Socket, gate: Socket, borrowed: int | None) -> int:
-        lent = [] if borrowed is None else [borrowed]
+    def start_cell(self, view: View, links: CellLinks) -> int:
+        link, lent = links.link, [] if links.borrowed is None else [links.borrowed]
+        # Only a process in the cell's namespace can mount there, so the masks are passed on to its pid 1.
+        near, far = packet_pair() if links.guard else (None, None)
 
         def run_cell() -> None:
-            processes.close_all_but(link.fileno(), *lent)
-            Cell(NamespaceSite(self._blueprint, view, borrowed), self._blueprint, view, link).serve()
+            processes.close_all_but(link.fileno(), *lent, *([far.fileno()] if far else []))
+            site = NamespaceSite(self._blueprint, view, links.borrowed, is_guarded=far is not None)
+            if far:
+                _thread.start_new_thread(run_and_exit, (link, lambda: _mount_masks(far, site)))
+            Cell(site, self._blueprint, view, link).serve()
 
         def bury_cell() -> None:
             del self._wards[namespace]  # before its number is free for another
             os.waitpid(pid, 0)
+            if ward.guard:
+                ward.guard.close()
             link.close()
-            gate.close()
+            links.gate.close()
             os.close(handle)
 
         namespaces.unshare(namespaces.PID)
@@ -96,7 +111,23 @@ class _Namespaces:
         namespace = os.stat("/proc/self/ns/pid_for_children").st_ino
         namespaces.join(self._own_pids)
         packets.close_all(lent)
-        self._wards[namespace] = NamespaceWard(self._blueprint, link, gate)
+        self._wards[namespace] = ward = NamespaceWard(self._blueprint, link, links.gate)
+        if links.guard and near and far:
+            far.close()
+            ward.guard = GuardLink(
+                links.guard, link, self._blueprint, view, lambda masks: _pass_on(near, masks)
+            )
         handle = open_pidfd(pid)
         self.watched[handle] = bury_cell
         return handle
+
+
+def _pass_on(cell: Socket, masks: Masks) -> bool:
+    packets.send(cell, (masks,))
+    return bool(packets.receive(cell)[0][0])
+
+
+def _mount_masks(keeper: Socket, site: NamespaceSite) -> None:
+    while True:
+        (masks,), _ = packets.receive(keeper)
+        packets.send(keeper, (site.apply_masks(masks),))

@@ -22,6 +22,7 @@ _HOST = "/host"
 _SKELETON = "/skeleton"
 _VIEW = "/view"
 _PLACEHOLDERS = "/placeholders"
+_BLANK_FILE, _BLANK_FOLDER = _PLACEHOLDERS + "/file", _PLACEHOLDERS + "/folder"
 
 PLAIN = NO_SETUID | NO_DEVICES
 _FLAGS = {
@@ -44,19 +45,16 @@ def build_skeleton(blueprint: Blueprint) -> None:
 
 
 def enter_view(blueprint: Blueprint, view: View) -> None:
-    """Move this process to a mount namespace that holds the plan's files and nothing else."""
+    """Move this process to a mount namespace that holds the plan's files, as yet without masks."""
     namespaces.unshare(namespaces.MOUNT)
     mounts.bind(_locate(_SKELETON), _locate(_VIEW), _FLAGS["read"])
     mounts.mount_new("tmpfs", _PLACEHOLDERS, PLAIN)
     builder = _ViewBuilder()
     workspace = view["workspace"]
     for path, mode in binds_of(blueprint, view).items():
-        if workspace and path == workspace[0]:
+        if path == view["repository"] or (workspace and path == workspace[0]):
             builder.make_room(path)
-        builder.show(path, mode, view["pinned"])
-    builder.make_read_only(view["read_only"], but=view["writable"])
-    for path in view["hidden"]:
-        builder.hide(path)
+        builder.show(path, mode)
     builder.add_kernel_filesystems()
     builder.close()
     mounts.pivot(_VIEW)
@@ -93,24 +91,16 @@ class _ViewBuilder:
         self._host = _locate(_HOST)
         self._skeleton = _locate(_SKELETON)
         self._view = _locate(_VIEW)
-        self._placeholders = 0
-        self._blank_file = self._make_placeholder(is_folder=False)
-        self._blank_folder = self._make_placeholder(is_folder=True)
+        os.mknod(_BLANK_FILE, 0)
+        os.mkdir(_BLANK_FOLDER, 0)
 
     def close(self) -> None:
         # A descriptor of the host's tree would be a way out of the view.
         for descriptor in (self._host, self._skeleton, self._view):
             os.close(descriptor)
 
-    def show(self, path: str, mode: BindMode, pinned: list[str]) -> None:
+    def show(self, path: str, mode: BindMode) -> None:
         source = self._skeleton if mode == "staged" else self._host
-        pins = [each for each in pinned if each.startswith(path + "/")] if mode == "write" else []
-        if pins:
-            # The kernel will not rename or remove a name that is mounted on anywhere in the namespace.
-            # Mounting on a copy of the tree that is then covered has that effect and no other.
-            mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS["read"])
-            for pin in reversed(pins):
-                self._blank_out(pin)
         mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS[mode])
 
     def make_room(self, workspace: str) -> None:
@@ -129,26 +119,6 @@ class _ViewBuilder:
         os.close(cover)
         os.close(underlay.descriptor)
 
-    def make_read_only(self, paths: list[str], *, but: list[str]) -> None:
-        still_writable = {path: self._find(path) for path in but}  # these descriptors keep to today's mounts
-        for path in sorted([*paths, *but]):
-            if path in still_writable:
-                mounts.bind(still_writable[path], self._find(path))
-            else:
-                mounts.bind(self._find(path), self._find(path), _FLAGS["read"])
-
-    def hide(self, path: str) -> None:
-        target = self._find(path)
-        original = os.fstat(target)
-        is_folder = stat.S_ISDIR(original.st_mode)
-        placeholder = self._make_placeholder(is_folder=is_folder)
-        if not is_folder:
-            # With the same size, time and executable bit, git takes a tracked file to be unchanged.
-            os.truncate(placeholder, original.st_size)
-            os.chmod(placeholder, original.st_mode & stat.S_IXUSR)
-        os.utime(placeholder, ns=(original.st_atime_ns, original.st_mtime_ns))
-        mounts.bind(_locate(placeholder), target, _FLAGS["read"] | NO_EXEC)
-
     def add_kernel_filesystems(self) -> None:
         mounts.mount_new("devpts", _VIEW + "/dev/pts", NO_SETUID | NO_EXEC, "newinstance,ptmxmode=666,max=64")
         mounts.mount_new("proc", _VIEW + "/proc", PLAIN | NO_EXEC | READ_ONLY)
@@ -157,19 +127,9 @@ class _ViewBuilder:
                 self._blank_out("/proc/" + entry.name)
 
     def _blank_out(self, path: str) -> None:
-        target = self._find(path)
-        blank = self._blank_folder if stat.S_ISDIR(os.fstat(target).st_mode) else self._blank_file
+        target = locate_exactly(self._view, path, link=True)
+        blank = _BLANK_FOLDER if stat.S_ISDIR(os.fstat(target).st_mode) else _BLANK_FILE
         mounts.bind(_locate(blank), target, _FLAGS["read"])
-
-    def _find(self, path: str) -> int:
-        """A path that has gone may only have moved, so the cell fails, and the supervisor looks again."""
-        return locate_exactly(self._view, path, link=True)
-
-    def _make_placeholder(self, *, is_folder: bool) -> str:
-        self._placeholders += 1
-        path = f"{_PLACEHOLDERS}/{self._placeholders}"
-        (os.mkdir if is_folder else os.mknod)(path, 0)
-        return path
 
 
 def private_folders(blueprint: Blueprint, view: View) -> dict[str, str]:

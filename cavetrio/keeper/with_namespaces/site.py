@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import _socket
+import _thread
 import os
 
 from ...linux import namespaces, network, processes
 from ...linux.landlock import DEVICE, READ, READ_FOLDER, WRITE
+from ...linux.pathnames import nearest
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from ...wire import layout
 from ..level import binds_of
 from ..rights import RIGHTS, make_ruleset
 from . import root, scratch
+from .masks import MaskMounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
     from resource import struct_rusage
 
-    from ...wire.blueprint import Blueprint, View
+    from ...wire.blueprint import Blueprint, Masks, View
 
 _RESERVED_PIDS = 300
 _PER_NAMESPACE_PID_MAX = (6, 14)
@@ -28,22 +31,40 @@ _PER_NAMESPACE_PID_MAX = (6, 14)
 class NamespaceSite:
     workspace = layout.WORKSPACE
 
-    def __init__(self, blueprint: Blueprint, view: View, borrowed: int | None) -> None:
+    def __init__(self, blueprint: Blueprint, view: View, borrowed: int | None, *, is_guarded: bool) -> None:
         _check_own_namespace()
         self._blueprint = blueprint
-        self._hidden = view["hidden"]
         self._binds = binds_of(blueprint, view)
         self.environment: dict[str, str] = {}
         namespaces.unshare(namespaces.NETWORK | namespaces.IPC)
         _tune_namespaces(blueprint["limits"]["processes"] + blueprint["limits"]["threads"])
         root.enter_view(blueprint, view)
-        self._scratch = scratch.Scratch(
-            blueprint["limits"]["disk"], root.private_folders(blueprint, view), borrowed
-        )
+        self._masks, self._masking = view["masks"], _thread.allocate_lock()
+        self._mounts = MaskMounts(self._binds) if is_guarded else None
+        private = root.private_folders(blueprint, view)
+        self._scratch = scratch.Scratch(blueprint["limits"]["disk"], private, borrowed)
+        self._is_shown_in_scratch = any(nearest(path, private) for path in self._binds)
+        if self._mounts:
+            self._mounts.apply(self._masks)  # no worker starts until the guard has heard that all have landed
         writable = (path for path, mode in self._binds.items() if mode == "write")
         self.host_folders = list(filter(os.path.exists, writable))  # a hidden folder may cover one
-        self.renew = self._scratch.renew
         self.lend = self._scratch.lend
+
+    def apply_masks(self, masks: Masks) -> bool:
+        """From another thread. False if some path's folder has moved."""
+        assert self._mounts
+        with self._masking:
+            self._masks = masks
+            return self._mounts.apply(masks)
+
+    def renew(self) -> bool:
+        with self._masking:
+            is_new = self._scratch.renew()
+            if is_new and self._mounts and self._is_shown_in_scratch:
+                self._mounts.forget()
+                if not (self._mounts.apply(self._masks) and self._masks["complete"]):
+                    raise FileNotFoundError("folders moved while the masks were mounted again")
+        return is_new
 
     def handles(self) -> list[int]:
         name_server = Socket(_socket.AF_INET, _socket.SOCK_DGRAM)
@@ -61,7 +82,7 @@ class NamespaceSite:
         rules += [(path, WRITE) for path in scratch.FOLDERS]
         # Test runners and bundlers list their folder's ancestors, which hold only what the view shows.
         plain = [("/", READ_FOLDER), ("/dev/pts", DEVICE)]
-        return make_ruleset(self._blueprint, rules, plain=plain, hidden=self._hidden), []
+        return make_ruleset(self._blueprint, rules, plain=plain), []
 
     def disk_usage(self, *, exactly: bool) -> tuple[int, bool]:
         return self._scratch.usage()

@@ -32,7 +32,9 @@ class NamespaceWard(Ward):
         return sum(map(str.isdigit, os.listdir(f"/proc/{call.thread}/root/proc"))) == 2  # with pid 1
 
     def broker(self, call: Notification, name: str) -> None:
-        """A `chmod`. The file is found on the worker's own mounts, which refuse us what they refuse it."""
+        """A `chmod` finds its file on the worker's own mounts, which refuse us what they refuse it."""
+        if name not in ATTRIBUTE_CALLS:
+            return call.proceed()  # it was referred for the guard's sake, and the masks hold it
         mode = call.arguments[ATTRIBUTE_CALLS[name][3]]
         if not mode & stat.S_ISGID:
             return call.proceed()  # it was only to be observed

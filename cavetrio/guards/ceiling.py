@@ -14,12 +14,14 @@ from contextlib import closing
 
 import attrs
 
+from ..linux.inotify import Watcher
 from ..linux.pathnames import is_beneath
 from ..policy import Policy
 from ..policy.guards import compile_guards
 from ..policy.model import Origin, Rule, Rules
 from ..policy.problems import EXCEEDS_CEILING, Problems
-from .guard_walk import Mark, Walk
+from .entries import Mark
+from .walk import Trees, Walk
 
 _KERNELS_OWN = ("/proc", "/sys", "/dev")
 _Guarded = tuple[Mark, str, str]  # a path, and the link that leads to it
@@ -65,10 +67,10 @@ def _own_grants(rules: Rules, ceiling: Rules, mark: Mark) -> set[Rule]:
 def _guarded_by_links(rules: Rules, spared: Iterable[str]) -> list[_Guarded]:
     trees = {os.path.realpath(rule.value): rule in rules.write for rule in (*rules.read, *rules.write)}
     guards = compile_guards(rules, protected=(), spared=spared)
-    with closing(Walk(guards, trees, lambda: False, blind=True)) as walk:
+    with closing(Walk(guards, Trees(trees), Watcher(exhausted=True))) as walk:
         walk.start()
     return [
-        (mark, entry.path, entry.via.path)
+        (mark, entry.path, entry.symlink.path)
         for entry, mark in walk.marks.items()
-        if mark in ("hidden", "read_only") and entry.via and entry.via.parent and not entry.scope.spared
+        if mark in ("hidden", "read_only") and entry.symlink and not entry.scope.spared
     ]

@@ -8,17 +8,32 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from cavetrio.errors import CallRefused
+from cavetrio.guards import masks as masks_module
+from cavetrio.guards.index import Calls, Index
+from cavetrio.guards.walk import Abandoned, Trees
 from cavetrio.linux import inotify
 from cavetrio.policy.guards import compile_guards
 from cavetrio.policy.model import Rule, Rules
-from cavetrio.supervisor import guard_index
-from cavetrio.supervisor.git_index import settle_indexes
-from cavetrio.supervisor.guard_index import GuardIndex, Masks
-from cavetrio.supervisor.vigil import Vigil
+
+
+class Masks(NamedTuple):
+    hidden: tuple = ()
+    read_only: tuple = ()
+    pinned: tuple = ()
+    writable: tuple = ()
+
+
+def index_of(guards, trees):
+    return Index(guards, Trees(trees), ("/usr/bin",), Calls())
+
+
+def paths(index):
+    return Masks(*(tuple(index.masks[kind]) for kind in Masks._fields))
 
 
 class Project:
@@ -41,9 +56,9 @@ class Project:
         self.guards = compile_guards(rules, protected=full(protected), spared=full(spared))
         trees = trees or {"": True}
         self.indexes.append(
-            index := GuardIndex(self.guards, list(zip(full(trees), trees.values(), strict=True)))
+            index := index_of(self.guards, dict(zip(full(trees), trees.values(), strict=True)))
         )
-        index.refresh()
+        now(index)
         return index
 
     def masks(self, **fields):
@@ -63,8 +78,16 @@ def project():
 
 
 def now(index):
+    """As a guard does before a call."""
     if not index.is_current():
-        index.refresh()
+        index.catch_up(between_calls=True)
+        while index.search_history(between_calls=True) or not index.masks["complete"]:
+            index.catch_up(between_calls=True)
+    return paths(index)
+
+
+def stamps(index):
+    now(index)
     return index.masks
 
 
@@ -81,53 +104,11 @@ def as_ordinary_user(folder):
 
 def test_first_scan(project):
     project.make("a/b/k.pem", "r/.git/hooks/x", "r/.git/config", ".ssh/.env", "s/t/key", "ok", ".env.example")
-    assert project.index(deny=["/**/*.pem", "s/t/key"]).masks == project.masks(
+    assert paths(project.index(deny=["/**/*.pem", "s/t/key"])) == project.masks(
         hidden=[".ssh", "a/b/k.pem", "s/t/key"],
         read_only=["r/.git/config", "r/.git/hooks"],
-        pinned=["r", "r/.git", "s", "s/t"],
-        vacant=["r/.git/commondir", "r/.git/config.worktree"],
+        pinned=["r/.git", "s", "s/t"],
     )
-
-
-def test_what_may_not_be_added_to_each_kind_of_repository(project):
-    modules = [f".git/modules/m/{name}" for name in ("config", "hooks/a", "config.worktree")]
-    project.make(*modules, ".git/worktrees/w/commondir", "b.git/config", ".hg/requires", ".config/git/config")
-    vacant = [".git/modules/m/commondir", ".git/worktrees/w/config.worktree", ".hg/hgrc", "b.git/commondir"]
-    assert (
-        project.index(write=["b.git/config.worktree", "b.git/hooks"]).masks.vacant
-        == project.masks(vacant=vacant).vacant
-    )
-    assert not project.index({"": False}).masks.vacant
-
-
-def test_what_one_call_has_added_is_not_the_users_to_the_next(project):
-    with as_ordinary_user(project.root):
-        project.make("r/.git/config")
-        path = f"{project.root}/r/.git/commondir"
-        first = Vigil(frozenset([path]), [], lambda: False)
-        project.make(path)
-        second = Vigil(frozenset(), [path], lambda: True)
-        first.end()
-        project.make(path)
-        os.chmod(project.root / "r/.git", 0o500), os.chmod(project.root / "r", 0)
-        second.end()
-        assert [found for vigil in (first, second) for found, _ in vigil.report()] == [path, path]
-        assert not os.path.exists(path) and len(os.listdir(project.root / "r/.git")) == 3
-
-
-@pytest.mark.parametrize(("hashing", "version"), [("sha1", 2), ("sha256", 2), ("sha1", 4)])
-def test_gits_doubt_is_settled_in_each_format_of_index(project, hashing, version):
-    names = [".env", "a" * 200 + "/long", "b"]
-    project.make(*names)
-    for name in names:
-        os.utime(project.root / name, ns=(0, 10**18 + 1))
-    line = f"git init -q --object-format={hashing} --separate-git-dir=own; git add {' '.join(names[:2])}"
-    line += f"; git add -N b; git update-index --index-version {version}"
-    subprocess.run(["sh", "-ec", line], cwd=project.root, check=True)
-    index = project.root / "own/index"
-    os.utime(index, ns=(0, 10**18 + 2))
-    settle_indexes([f"{project.root}/.env"], [str(project.root)])
-    assert index.stat().st_mtime == 10**9 + 1
 
 
 def test_only_writable_trees_have_read_only_and_pinned_paths(project):
@@ -135,7 +116,9 @@ def test_only_writable_trees_have_read_only_and_pinned_paths(project):
     for name in ("pipe", "out/pipe"):
         os.mkfifo(project.root / name)
     index = project.index({"": False, "out": True, "ref/w": True}, read_only=["ref"])
-    assert index.masks == project.masks(hidden=["a/.kube/config", "pipe"], read_only=["out/.bashrc", "ref/w"])
+    assert paths(index) == project.masks(
+        hidden=["a/.kube/config", "pipe"], read_only=["out/.bashrc", "ref/w"]
+    )
     os.mkfifo(project.root / "a/late")
     assert str(project.root / "a/late") in now(index).hidden
 
@@ -149,7 +132,7 @@ def test_exceptions_inside_guarded_folders(project):
         protected=["v"],
         spared=["v/lib"],
     )
-    assert index.masks == project.masks(
+    assert paths(index) == project.masks(
         hidden=[".ssh/id"],
         read_only=[".ssh", "v", "v/cache/.bashrc"],
         pinned=["g"],
@@ -159,19 +142,19 @@ def test_exceptions_inside_guarded_folders(project):
     assert now(index).hidden == project.masks(hidden=[".ssh/id", ".ssh/new"]).hidden
 
 
-def test_ordinary_churn_keeps_the_object(project):
+def test_ordinary_churn_keeps_the_masks(project):
     project.make(".env", ".git/config", ".git/hooks/a")
     index = project.index()
-    before = index.masks
+    before = stamps(index)
     project.make("a", ".git/index")
     os.rename(project.root / "a", project.root / "b")
-    assert index.is_current()
+    assert not index.catch_up()
     project.make("d/e/f", ".git/hooks/b", ".git/config", ".env.example", text="more")
     os.rename(project.root / "d", project.root / "g")
     os.utime(project.root)
-    assert now(index) is before
+    assert stamps(index) == before
     shutil.rmtree(project.root / "g")
-    assert now(index) is before
+    assert stamps(index) == before
     assert index.is_current()
 
 
@@ -198,42 +181,46 @@ def recreate(path):
         lambda at: os.utime(at, (1, 1)),
     ],
 )
-def test_a_changed_secret_gives_a_new_object(project, tree, change):
+def test_a_changed_secret_gets_a_new_mask(project, tree, change):
     project.make("a/.env")
     index = project.index({tree: True})
-    before = index.masks
+    before = stamps(index)
     change(project.root / "a/.env")
-    assert now(index) is not before
-    assert index.masks == before == project.masks(hidden=["a/.env"])
+    assert stamps(index) != before
+    assert paths(index) == project.masks(hidden=["a/.env"])
 
 
 def test_an_ordinary_folder_adds_one_object_for_the_hosts_collector(project):
-    for number in range(500):
+    for number in range(2000):
         (project.root / str(number)).mkdir()
     project.index({"0": True})
+    gc.collect()
     before = len(gc.get_objects())
     project.index()
-    assert len(gc.get_objects()) - before < 2 * 500
+    gc.collect()
+    assert len(gc.get_objects()) - before < 1.5 * 2000
 
 
-def test_a_replaced_read_only_file_gives_a_new_object(project):
+def test_a_replaced_read_only_file_gets_a_new_mask(project):
     project.make(".git/config")
     index = project.index()
-    before = index.masks
+    before = stamps(index)
     replace(project.root / ".git/config")
-    assert now(index) is not before
+    assert stamps(index) != before
 
 
 @pytest.mark.parametrize("trees", [{"a/b": True}, {"a/b/f": False}, {"": False, "a/b/f": True}])
 @pytest.mark.parametrize("moved", ["a", "a/b"])
-def test_a_replaced_root_gives_a_new_object(project, trees, moved):
+def test_a_replaced_root_is_noticed(project, trees, moved):
     project.make("a/b/f")
     index = project.index(trees)
-    before = index.masks
+    before = index.roots
     os.rename(project.root / moved, project.root / "old")
-    gone = now(index)
+    now(index)
+    gone = index.roots
     project.make("a/b/f")
-    assert before is not gone is not now(index)
+    now(index)
+    assert before != gone != index.roots != before
 
 
 def test_symlinks_guard_their_targets(project):
@@ -242,10 +229,10 @@ def test_symlinks_guard_their_targets(project):
     for name, target in {**links, "outside": "../out", ".config": "s", ".netrc": ".netrc"}.items():
         (project.root / name).symlink_to(target)
     index = project.index()
-    assert index.masks == project.masks(
+    assert paths(index) == project.masks(
         hidden=["dot/kube/config", "s/real"],
         read_only=[".git/hooks", "scripts/hook"],
-        pinned=[".env", ".git", ".kube", ".netrc", "dot", "dot/kube", "s", "scripts", "via"],
+        pinned=[".config", ".env", ".git", ".kube", ".netrc", "dot", "dot/kube", "s", "scripts", "via"],
     )
     (project.root / "via").unlink()
     project.make("via/real")
@@ -258,7 +245,7 @@ def test_a_folder_that_cannot_be_listed_is_hidden(project):
         index = project.index()
         for mode in (0o000, 0o400, 0o100):
             (project.root / "a/b").chmod(mode)
-            assert now(index) == project.index().masks == project.masks(hidden=["a/b"], pinned=["a"])
+            assert now(index) == paths(project.index()) == project.masks(hidden=["a/b"], pinned=["a"])
             (project.root / "a/b").chmod(0o700)
             assert now(index) == project.masks(hidden=["a/b/.env"])
 
@@ -287,14 +274,14 @@ def test_a_folder_that_moves_during_the_walk_is_found(project, monkeypatch):
     project.make("a/.env")
     real_open = os.open
 
-    def open_after_move(path, *rest):
+    def open_after_move(path, *rest, **named):
         if path.endswith("/p/a"):
             os.rename(path, project.root / "b")
-        return real_open(path, *rest)
+        return real_open(path, *rest, **named)
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", open_after_move)
-        assert project.index().masks == project.masks(hidden=["b/.env"])
+        assert paths(project.index()) == project.masks(hidden=["b/.env"])
 
 
 def test_a_very_deep_tree_is_hidden_from_where_paths_get_too_long(project):
@@ -309,7 +296,7 @@ def test_a_very_deep_tree_is_hidden_from_where_paths_get_too_long(project):
     try:
         [hidden] = now(index).hidden
         assert os.path.isdir(hidden)
-        assert len(index.masks.pinned) <= 128
+        assert len(paths(index).pinned) <= 128
         assert index.is_current()
     finally:
         subprocess.run(["rm", "-rf", project.root / "d"], check=True)
@@ -317,7 +304,7 @@ def test_a_very_deep_tree_is_hidden_from_where_paths_get_too_long(project):
 
 
 def test_too_many_masks_are_refused_until_they_go(project, monkeypatch):
-    monkeypatch.setattr(guard_index, "MAX_MASKS", 2)
+    monkeypatch.setattr(masks_module, "MAX_MASKS", 2)
     project.make("a/.env", "b/.env")
     index = project.index()
     project.make("c/.env")
@@ -358,10 +345,10 @@ def test_without_events_each_call_rescans(project, monkeypatch, lose_events):
     project.make("a/.env")
     before = now(index)
     assert before == project.masks(hidden=["a/.env"])
-    project.make("a/other")
-    assert now(index) is before
+    before = stamps(index)
+    assert not index.is_current()
     replace(project.root / "a/.env")
-    assert now(index) is not before
+    assert stamps(index) != before
 
 
 def test_the_filesystem_type_is_read(project):
@@ -384,26 +371,26 @@ def test_indexes_share_an_instance_and_release_their_watches(project):
 
 def test_closing_abandons_a_scan(project, monkeypatch):
     project.make("a/f", "b/f")
-    index = GuardIndex(compile_guards(Rules(), protected=(), spared=()), [(str(project.root), True)])
     listed, real_scandir = [], os.scandir
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", lambda fd: (listed.append(fd), index.close(), real_scandir(fd))[-1])
-        index.refresh()
+    monkeypatch.setattr(Calls, "is_abandoned", lambda _: bool(listed))
+    with monkeypatch.context() as patch, pytest.raises(Abandoned):
+        patch.setattr(os, "scandir", lambda fd: (listed.append(fd), real_scandir(fd))[-1])
+        project.index()
     assert len(listed) == 1
-    assert not index.is_current()
 
 
 SCRIPT = """
 import os, subprocess, sys
 from cavetrio.policy.guards import compile_guards
 from cavetrio.policy.model import Rules
-from cavetrio.supervisor.guard_index import GuardIndex
+from cavetrio.guards.index import Calls, Index
+from cavetrio.guards.walk import Trees
 os.chdir(sys.argv[1])
-index = GuardIndex(compile_guards(Rules(), protected=(), spared=()), [(sys.argv[1], True)])
-index.refresh()
+index = Index(compile_guards(Rules(), protected=(), spared=()), Trees({sys.argv[1]: True}), (), Calls())
+index.catch_up()
 def report():
-    index.is_current() or index.refresh()
-    print(len(index.masks.hidden), flush=True)
+    index.is_current() or index.catch_up(between_calls=True)
+    print(len(index.masks["hidden"]), flush=True)
 """
 
 
@@ -460,10 +447,9 @@ def test_the_index_equals_a_fresh_scan_and_agrees_with_verdicts(project, seed):
     for _ in range(30):
         for _ in range(chance.randint(1, 8)):
             change_something(chance, str(project.root), links)
-        with contextlib.closing(GuardIndex(guards, list(index._trees.items()))) as fresh:
-            fresh.refresh()
+        with contextlib.closing(index_of(guards, index.trees)) as fresh:
             masks = now(index)
-            assert masks == fresh.masks
+            assert masks == now(fresh)
         for path in every_path(project.root):
             if os.path.islink(path):
                 continue

@@ -1,0 +1,415 @@
+"""The guarded paths in a set of host folders, brought up to date one pass at a time. It has no thread."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ..linux import inotify
+from ..linux.pathnames import nearest
+from ..policy.blueprints import no_masks, temporary_folders
+from ..policy.guards import Guards
+from ..policy.programs import find_program
+from ..wire.layout import SCRATCH_PREFIX
+from . import files, repository
+from .entries import Entry, Mark
+from .files import Name
+from .history import History
+from .masks import masks_for
+from .replays import REPLAYS, runnable_in
+from .repository import Configuration, Named, Repository
+from .secrets import Secrets
+from .startup import Refusal, StartupFiles, moved_aside
+from .walk import Trees, Use, Walk, is_too_deep, look_again
+
+if TYPE_CHECKING:
+    from ..wire.blueprint import Identity
+
+_MOST_ROUNDS = 20  # of one pass, so that a call that keeps planting files cannot hold back the masks
+_ABOUT_TIPS = re.compile(r"(?<!/logs)/(HEAD|packed-refs|refs|reftable)(/|$)")
+_REMOVED = inotify.DELETE | inotify.MOVED_FROM
+_IN_A_GIT_FOLDER: dict[str, Use] = {
+    "config": "file",
+    "config.worktree": "file",
+    "commondir": "file",
+    "hooks": "folder",
+}
+
+
+class Calls:
+    """What an index needs to know of the calls in its folders. This one has none."""
+
+    def is_any_running(self) -> bool:
+        return False
+
+    def is_any_writing(self) -> bool:
+        """Whether one may have written since the last pass. A call says so before it does."""
+        return False
+
+    def report(self, refusal: Refusal) -> None:
+        """Tell those that are writing what was done about a file."""
+
+    def wake(self) -> None:
+        """From any thread: there are events for another pass."""
+
+    def is_abandoned(self) -> bool:
+        return False
+
+
+class Index:
+    """The masks for some trees, and the judges of the files in them."""
+
+    def __init__(self, guards: Guards, trees: Trees, search_path: tuple[str, ...], calls: Calls) -> None:
+        self.guards = guards
+        self.trees = dict(sorted(trees.writable.items()))
+        self._to_walk = trees
+        self._writable = [
+            tree for tree, writable in self.trees.items() if writable and tree not in trees.skipped
+        ]
+        self.has_seen_all = False  # whether the last pass has judged all that had happened before it
+        self.replays: set[str] = set()  # the folders of rebases and the like that calls have changed
+        self.masks = no_masks()
+        self.roots: list[Identity | None] = []  # a cell shows a tree as it was when the cell was made
+        self.walk: Walk | None = None
+        self._search_path = search_path
+        self._calls = calls
+        self.history = History(self._can_read, self._find_git)
+        self.secrets = Secrets(self.history)
+        self.startup = StartupFiles(self.history, self.is_writable, self.is_suspect, calls.report)
+        self._configuration = Configuration()
+        self._repositories: list[Repository] = []
+        self._commons: set[str] = set()
+        self._moved_tips: dict[str, bool] = {}  # by repository, whether a call may have moved them
+        self._outdated: set[Entry] = set()  # hidden files that have been written to since their mask was made
+        self._hidden_folders: set[Identity] = set()
+        self._locked: set[Identity] = set()  # folders that a running call has closed even to their owner
+        self._backlog: dict[tuple[Entry, str], int] = {}
+        self._is_complete = False
+        self._is_dirty = True
+
+    def is_writable(self, path: str) -> bool:
+        return self.walk is not None and self.walk.is_writable(path)
+
+    def is_suspect(self) -> bool:
+        return self._calls.is_any_writing() or bool(self._locked)
+
+    def _can_read(self, path: str) -> bool:
+        verdict = self.guards.verdict(path)
+        return nearest(path, self.trees) is not None and not (verdict and verdict[0] == "deny")
+
+    def _find_git(self) -> str | None:
+        found = map(os.path.realpath, find_program("git", tuple(filter(os.path.isabs, self._search_path))))
+        return next((path for path in found if not self.is_writable(path)), None)
+
+    @property
+    def is_polled(self) -> bool:
+        """Whether some changes raise no event."""
+        return self.walk is not None and (bool(self.walk.polled) or self.walk.watcher.exhausted)
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._backlog) or (
+            self.walk is not None
+            and (self.walk.changed or self.walk.watcher.lost)
+            and not self.walk.watcher.exhausted
+        )
+
+    @property
+    def needs_recheck(self) -> bool:
+        """Whether a call holds a file open whose next change may raise no event."""
+        return self.startup.has_held or self.secrets.is_waiting
+
+    def is_current(self) -> bool:
+        """Whether a call could start with `masks`. It does not block."""
+        is_pending = (
+            self._backlog or self._outdated or self._locked or self._is_dirty or self.startup.has_missing
+        )
+        if self.walk is None or is_pending or self.walk.changed or not self.secrets.is_settled:
+            return False
+        return self.walk.is_current()
+
+    def close(self) -> None:
+        self.history.close()
+        self.secrets.close()
+        self.drop_walk()
+
+    def drop_walk(self) -> None:
+        """After a failure, whose half-applied changes cannot be trusted. The next pass starts anew."""
+        if walk := self.walk:
+            self.walk = None
+            walk.close()
+
+    def catch_up(self, *, between_calls: bool = False, is_last: bool = False, recheck: bool = False) -> bool:
+        """Apply the changes so far, and set aside what must not stay. True if `masks` has changed.
+
+        `between_calls` asks for all that a call must not start without. `is_last` says that calls have just
+        stopped writing. `recheck` judges the fresh start-up files even if no event names them.
+        """
+        if between_calls:
+            self._hidden_folders |= self._locked
+        for number in range(_MOST_ROUNDS):
+            walk = self._apply_events(poll=number == 0 and (between_calls or is_last or recheck))
+            is_done = not self._review(walk, is_last=is_last, recheck=recheck or is_last)
+            self.has_seen_all = is_done and self._is_complete
+            if is_done:
+                break
+            recheck = True
+        if between_calls:
+            self.startup.forget_the_missing()
+            self._is_dirty |= bool([entry for entry in self._outdated if entry.alive and look_again(entry)])
+            self._outdated.clear()
+        return self._make_masks(walk)
+
+    def search_history(self, *, between_calls: bool) -> bool:
+        """The slow part of a pass, after the masks that cannot wait. True if another pass is due."""
+        if between_calls or not self.is_suspect():
+            self._read_moved_tips()
+        try:
+            if self.secrets.search_history(between_calls=between_calls):
+                self.walk.changed = True  # type: ignore[union-attr]
+                return True
+            return False
+        finally:
+            self.history.close()
+
+    def adopt_the_fresh(self) -> None:
+        self.startup.adopt_the_fresh()
+        self.invalidate()
+
+    def invalidate(self) -> None:
+        """Have the next pass make the masks again."""
+        self._is_dirty = True
+
+    def _apply_events(self, *, poll: bool) -> Walk:
+        walk = self.walk
+        if walk is not None:
+            self._collect(walk)
+        if walk is None or not (walk.is_sound() or (walk.watcher.exhausted and not poll)):
+            walk = self._walk_anew()
+        elif poll:
+            for entry in walk.stale():
+                walk.redo(entry)
+                self._note_all_tips(self._calls.is_any_running())
+        events, self._backlog = self._backlog, {}
+        for (listener, name), mask in events.items():
+            for path in listener.paths_named(name) if mask & _REMOVED else ():
+                if (gone := listener.children.get(path)) and gone in walk.marks and gone.scope.is_startup:
+                    self.startup.note_removed(gone)
+            walk.apply(listener, name, mask)
+        self._note_moved_tips(events)
+        self._note_replays(events)
+        # A folder that moves during a walk can be missed at both its places.
+        self._collect(walk)
+        moving = any(mask & inotify.IS_FOLDER and mask & inotify.MOVED for mask in self._backlog.values())
+        was_complete = self._is_complete
+        self._is_complete = walk.watcher.exhausted or not (moving or walk.watcher.lost)
+        walk.changed |= self._is_complete and not self.masks["complete"] and not was_complete
+        return walk
+
+    def _collect(self, walk: Walk) -> None:
+        for key, mask in walk.watcher.take().items():
+            self._backlog[key] = self._backlog.get(key, 0) | mask
+
+    def _walk_anew(self) -> Walk:
+        old = self.walk
+        watcher: inotify.Watcher[Entry] = inotify.Watcher(
+            exhausted=old is not None and old.watcher.exhausted, on_event=self._calls.wake
+        )
+        self._backlog = {}
+        try:
+            self.walk = walk = Walk(self.guards, self._to_walk, watcher, self._calls.is_abandoned)
+        except BaseException:
+            watcher.close()
+            raise
+        try:
+            walk.opened = old.opened if old else set()
+            walk.start()
+        finally:
+            if old:
+                old.close()
+        self._note_all_tips(self._calls.is_any_running())
+        return walk
+
+    def _review(self, walk: Walk, *, is_last: bool, recheck: bool) -> bool:
+        """True if that has changed something that the walk must see."""
+        modified, walk.modified = walk.modified, set()
+        self._outdated |= {entry for entry in modified if walk.marks.get(entry) == "hidden"}
+        written = [entry for entry in modified if entry.scope.is_startup and entry in walk.marks]
+        secrets = None
+        if walk.changed or written:
+            written += self._follow_git(walk)
+            secrets = [e for e, mark in walk.marks.items() if mark == "hidden" and e.scope.is_default_secret]
+            self._is_dirty, walk.changed = True, False
+        is_quiet = is_last or not self.is_suspect()
+        self._is_dirty |= self.secrets.review(secrets, modified, is_quiet=is_quiet)
+        has_acted = self.startup.review(None if recheck else written, is_last=is_last)
+        self._is_dirty |= has_acted
+        if self._is_dirty:
+            if self._is_complete and not self._locked:
+                self.secrets.forget_the_gone()
+            has_acted |= self._inspect_hidden_folders(walk)
+        return has_acted
+
+    def _follow_git(self, walk: Walk) -> list[Entry]:
+        """Guard what each repository's configuration names. Returns the start-up entries to judge."""
+        complete = self._is_complete and not self._locked
+
+        def startup_entries() -> list[Entry]:
+            return [entry for entry in walk.marks if entry.scope.is_startup and entry.writable]
+
+        new = self.startup.update(startup_entries(), complete=False)
+        before, self._repositories = self._repositories, self._find_repositories(walk)
+        self._commons = {each.common for each in self._repositories if walk.is_writable(each.common)}
+        for common in self._commons:
+            if not self.history.knows(common):
+                self.history.look(common, self.is_suspect)
+        walk.follow_only(self._named_by_git(walk))
+        # If calls have changed nothing that Git reads, then the user has named these.
+        are_users = not self.startup.has_fresh and set(before) == set(self._repositories)
+        return new + self.startup.update(startup_entries(), complete=complete, are_users=are_users)
+
+    def _find_repositories(self, walk: Walk) -> list[Repository]:
+        found = [repository.repository_at(folder.path) for folder in walk.checkouts]
+        found += [
+            repository.bare_repository(each.path)
+            for each in walk.git_folders
+            if not each.path.endswith("/.git")
+        ]
+        for tree in self._writable:
+            found += repository.repositories_above(tree)
+        return sorted(set(filter(None, found)))
+
+    def _named_by_git(self, walk: Walk) -> set[Named]:
+        if not self._writable:
+            return set()
+        first = repository.users_files()
+        users, included = self._configuration.gather(first)
+        named: set[Named] = {(path, "file") for path in (*first, *included)}
+        for each in self._repositories:
+            named.update(self._configuration.named_by(each, users))
+            if not walk.is_writable(each.common):  # its settings may change, and name something of ours
+                named.add((f"{each.common}/config", "way"))
+        for folder in walk.git_folders:
+            if not folder.path.endswith(".git"):  # otherwise the defaults' patterns have these
+                named.update((f"{folder.path}/{name}", use) for name, use in _IN_A_GIT_FOLDER.items())
+        return {(path, use) for path, use in named if "\0" not in path}
+
+    def _note_moved_tips(self, events: dict[tuple[Entry, str], int]) -> None:
+        for (listener, name), mask in events.items() if self._commons else ():
+            if not _ABOUT_TIPS.search(path := f"{listener.path}/{name}") or name.endswith(".lock"):
+                continue
+            if (common := nearest(listener.path, self._commons)) and not path.startswith(f"{common}/logs/"):
+                # Git renames a new tip into place. A call can write one through a descriptor that it holds.
+                is_in_place = bool(mask & inotify.CLOSE_WRITE) and self._calls.is_any_running()
+                self._moved_tips[common] = self._moved_tips.get(common) or is_in_place or self.is_suspect()
+
+    def _note_replays(self, events: dict[tuple[Entry, str], int]) -> None:
+        for listener, name in events if self._commons else ():
+            is_replay = name in REPLAYS or listener.path.endswith(REPLAYS)
+            if is_replay and listener.writable and self.is_suspect():
+                self.replays.add(f"{listener.path}/{name}" if name in REPLAYS else listener.path)
+
+    def set_aside_replays(self) -> None:
+        """Only after a call, since its own `git rebase --exec` needs them while it runs."""
+        while self.replays:
+            for path in runnable_in(self.replays.pop()):
+                with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
+                    reason = "Git would run a command in it on being told to continue"
+                    self._calls.report(moved_aside(path, reason, name.set_aside(name)))
+
+    def _note_all_tips(self, by_a_call: bool) -> None:
+        for common in self._commons:
+            self._moved_tips[common] = self._moved_tips.get(common, False) or (
+                by_a_call and self.is_suspect()
+            )
+
+    def _read_moved_tips(self) -> None:
+        while self._moved_tips:
+            common, by_a_call = self._moved_tips.popitem()
+            if self.history.look(common, (lambda: True) if by_a_call else self.is_suspect):
+                for each in self._repositories:
+                    if each.common == common:
+                        self.secrets.reconsider(each.top)
+
+    def _inspect_hidden_folders(self, walk: Walk) -> bool:
+        """Walk those that are shown, and those that a call could have filled. True if there were any."""
+        folders = [entry for entry, mark in walk.marks.items() if mark == "hidden" and entry.seen.is_folder]
+        has_acted, was_locked, self._locked = False, self._locked, set()
+        for entry in folders:
+            identity = entry.seen.identity
+            is_new = (
+                identity not in self._hidden_folders and entry.writable and not _is_scratch_space(entry.path)
+            )
+            if entry.listed is None and (self.secrets.is_shown(entry) or (is_new and self.is_suspect())):
+                has_acted |= identity not in walk.opened
+                if identity not in walk.opened:
+                    walk.opened.add(identity)
+                    walk.redo(entry)
+            elif entry.listed is False and is_new and self._calls.is_any_running():
+                has_acted |= self._open_up(entry)
+            if identity not in self._locked and not (
+                has_acted and entry.listed is False and not is_too_deep(entry.path)
+            ):
+                self._hidden_folders.add(identity)
+        if self._is_complete:
+            self._hidden_folders &= {entry.seen.identity for entry in folders}
+        walk.changed |= bool(was_locked - self._locked)
+        return has_acted
+
+    def _open_up(self, folder: Entry) -> bool:
+        """Deal with a folder that cannot be listed, in which the host could still open a file by name."""
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError), Name(folder.path) as name:
+            if is_too_deep(folder.path):
+                if self.is_suspect():
+                    reason = "it lies too deep to be watched"
+                    self._calls.report(moved_aside(folder.path, reason, name.set_aside(name)))
+                    return True
+            elif (found := name.status()) and found.owner == os.geteuid() and not found.mode & stat.S_IRUSR:
+                if not found.mode & stat.S_IXUSR:
+                    self._locked.add(folder.seen.identity)
+                    return False
+                name.make_listable()
+                hint = "a folder that can be entered must stay listable, so that what is put in it is seen"
+                self._calls.report(Refusal(folder.path, hint))
+                return True
+        return False
+
+    def _make_masks(self, walk: Walk) -> bool:
+        complete = self._is_complete and not self._locked
+        if not self._is_dirty and complete == self.masks["complete"]:
+            return False
+        marks = {entry: kept for entry, mark in walk.marks.items() if (kept := self._mark_of(entry, mark))}
+        masks = masks_for(walk, marks, complete=complete)
+        self.roots = [files.identity_of(tree) for tree in self.trees]
+        self._is_dirty = False
+        if masks == self.masks:
+            return False
+        self.masks = masks
+        return True
+
+    def _mark_of(self, entry: Entry, mark: Mark) -> Mark | None:
+        scope = entry.scope
+        if mark == "hidden" and entry.seen.identity in self._locked:
+            return None
+        if mark == "hidden" and self.secrets.is_shown(entry) and (entry.listed or not entry.seen.is_folder):
+            is_frozen = scope.has_stronger_rule or (scope.is_startup and self.startup.needs_mask(entry))
+            return "read_only" if entry.writable and is_frozen else None
+        if scope.is_only_startup and mark != "hidden":
+            return mark if self.startup.needs_mask(entry) else None
+        if mark == "pinned" and stat.S_ISLNK(entry.seen.mode) and entry.parent and not scope.is_startup:
+            # A symlink is pinned for the sake of what it leads to.
+            return mark if self._pins_its_link(entry) else None
+        return mark
+
+    def _pins_its_link(self, link: Entry) -> bool:
+        targets = [each for each in link.children.values() if self.walk and each in self.walk.marks]
+        return not targets or any(self._mark_of(each, self.walk.marks[each]) for each in targets)  # type: ignore[union-attr]
+
+
+def _is_scratch_space(path: str) -> bool:
+    """Whether it is another sandbox's, in a temporary folder that this one is granted."""
+    folder, name = os.path.split(path)
+    return name.startswith(SCRATCH_PREFIX) and folder in map(os.path.realpath, temporary_folders())

@@ -1,0 +1,227 @@
+"""The keeper's end of one cell's link to its guard, which watches the cell's host folders from the host.
+
+the keeper says
+("writing",)                        before the cell's first write in a while
+("quiet",)                          once all of those writes are over
+("asks", id, verb, path, source)    before a write that may concern a guarded path
+("refused", path)                   of a hidden file that a process has tried to read
+
+the guard says                      and the keeper answers
+("masks", number, masks)            ("applied", number, whether each path was found)
+("sweep",)                          ("swept",), after a "quiet" if that is true
+("answer", id, errno or None)
+"""
+
+from __future__ import annotations
+
+import _socket
+import _thread
+import errno
+import itertools
+import os
+import select
+import time
+
+from ..linux.pathnames import nearest
+from ..linux.processes import poll_one, read_proc
+from ..wire import packets
+from ..wire.watched import WATCHED
+from . import arguments
+from .level import binds_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ..linux.seccomp import Notification
+    from ..linux.sockets import Socket
+    from ..wire.blueprint import Blueprint, Masks, Verb, View
+
+_VERBS: dict[str, Verb] = {
+    **dict.fromkeys(("open", "openat", "creat"), "write"),
+    **dict.fromkeys(("mkdir", "mkdirat", "mknod", "mknodat", "symlink", "symlinkat"), "make"),
+    **dict.fromkeys(("link", "linkat"), "link"),
+    **dict.fromkeys(("rename", "renameat", "renameat2"), "rename"),
+    **dict.fromkeys(("unlink", "unlinkat", "rmdir"), "remove"),
+}
+_GITS_OWN = ("/config", "/config.worktree", "/commondir")
+_QUIET_MS = 50  # without a write, before the writers are looked at
+_SWEEP_TRIES, _SWEEP_PAUSE = 40, 0.0005
+_MOST_WRITERS = 1024  # that are remembered between sweeps
+
+
+class GuardLink:
+    """`apply` puts masks in force, and says whether each path was found. `cell` is the cell's own link."""
+
+    def __init__(
+        self, link: Socket, cell: Socket, blueprint: Blueprint, view: View, apply: Callable[[Masks], bool]
+    ) -> None:
+        self._link = link
+        self._cell = cell
+        self._apply = apply
+        self._trees = tuple(path + "/" for path, mode in binds_of(blueprint, view).items() if mode == "write")
+        self._secret_words = blueprint["secret_words"]
+        self._note_masks(view["masks"])
+        self._lock = _thread.allocate_lock()  # held while a write is let through, and during a sweep
+        # The threads whose writes may not be over, with the CPU time that the last sweep found.
+        self._writers: dict[int, bytes | None] = {}
+        self._is_writing = self._has_just_written = self._is_closed = False
+        self._asked: dict[int, tuple[Notification, Callable[[], object]]] = {}
+        self._closed = _thread.allocate_lock()  # the thread waits for `close` before it lets go of the link
+        self._closed.acquire()
+        self._ids = itertools.count()
+        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        _thread.start_new_thread(self._run, ())
+
+    def _note_masks(self, masks: Masks) -> None:
+        self._hidden = masks["hidden"]
+        self._covered = {*masks["hidden"], *masks["read_only"]}
+        self._pinned = masks["pinned"]
+
+    def screen(self, call: Notification, name: str, carry_on: Callable[[], object]) -> None:
+        """Run `carry_on`, which answers the call, once the guard knows what it must of it."""
+        verb = _VERBS.get(name)
+        flags = WATCHED[name][0][2] if verb == "write" else None
+        is_read = isinstance(flags, int) and not call.arguments[flags] & (os.O_ACCMODE | os.O_CREAT)
+        if verb is None or is_read or not self._trees:
+            carry_on()
+            return
+        with self._lock:
+            self._note_writer(call.thread)
+            if question := self._question(call, name, verb):
+                self._asked[number := next(self._ids)] = call, carry_on
+                if self._tell("asks", number, *question):
+                    return
+                del self._asked[number]  # the masks still hold, and what it makes is judged afterwards
+            carry_on()
+
+    def _note_writer(self, thread: int) -> None:
+        if not self._is_writing:
+            if self._is_closed or not self._tell("writing"):
+                raise OSError(errno.EIO, "the guard has gone")
+            self._is_writing = True
+            os.eventfd_write(self._alarm, 1)
+        self._writers[thread], self._has_just_written = None, True
+
+    def _question(self, call: Notification, name: str, verb: Verb) -> tuple[Verb, str, str | None] | None:
+        """What to ask the guard, if anything. No promise rests on it, as the call's memory may change."""
+        try:
+            *sources, path = (arguments.full_path(call, folder, index) for folder, index, _ in WATCHED[name])
+        except OSError:
+            return None
+        source = sources[0] if sources else None
+        if name == "renameat2" and arguments.integer(call, 4):
+            verb = "link"  # it replaces nothing, or else is an exchange, which a mask refuses
+        for each in (path, *sources):
+            if ((plain := os.path.normpath(each)) + "/").startswith(self._trees) and self._concerns(
+                verb, plain
+            ):
+                return verb, path, source
+        return None
+
+    def _concerns(self, verb: Verb, path: str) -> bool:
+        if path in self._pinned or (self._covered and nearest(path, self._covered)):
+            return True
+        if path.endswith(_GITS_OWN):
+            return verb != "remove"
+        if ".env" in path and ".env" in "/".join(path.rsplit("/", 2)[1:]):
+            return True
+        return "/." in path and any(map(path.__contains__, self._secret_words))
+
+    def note_if_hidden(self, path: str) -> None:
+        """A process is about to read this real path."""
+        if self._hidden and nearest(path, self._hidden) and self._has_room():
+            self._tell("refused", path)
+
+    def _has_room(self) -> bool:
+        """Most of the link's buffer is kept for the messages that cannot wait."""
+        return not self._is_closed and bool(poll_one(self._link.fileno(), select.POLLOUT) & select.POLLOUT)
+
+    def _tell(self, *message: object) -> bool:
+        try:
+            packets.send(self._link, message, flags=_socket.MSG_DONTWAIT)
+        except OSError:
+            return False
+        return True
+
+    def _run(self) -> None:
+        try:
+            self._serve()
+        except Exception:  # the guard has hung up, or masks could not be applied
+            with self._lock:
+                if not self._is_closed:
+                    self._cell.shutdown(_socket.SHUT_RDWR)  # nothing may run unguarded
+        finally:
+            self._closed.acquire()
+            with self._lock:
+                self._link.close()
+                os.close(self._alarm)
+
+    def _serve(self) -> None:
+        events = select.poll()
+        events.register(self._link, select.POLLIN)
+        events.register(self._alarm, select.POLLIN)
+        due = 0.0
+        while True:
+            wait = max(due - time.monotonic(), 0) * 1000 if self._is_writing else None
+            ready = dict(events.poll(wait))
+            if self._alarm in ready:
+                os.eventfd_read(self._alarm)
+            if self._link.fileno() in ready:
+                self._obey(*packets.receive(self._link)[0])
+            if self._is_writing and time.monotonic() >= due:
+                due = time.monotonic() + _QUIET_MS / 1000
+                has_just_written, self._has_just_written = self._has_just_written, False
+                if not has_just_written or len(self._writers) > _MOST_WRITERS:
+                    self._sweep()
+
+    def _obey(self, word: str, *details: Any) -> None:
+        if word == "masks":
+            number, masks = details
+            self._note_masks(masks)
+            packets.send(self._link, ("applied", number, self._apply(masks)))
+        elif word == "sweep":
+            for _ in range(_SWEEP_TRIES):
+                if self._sweep():
+                    break
+                time.sleep(_SWEEP_PAUSE)
+            packets.send(self._link, ("swept",))
+        else:
+            self._answer(*details)
+
+    def _answer(self, number: int, error: int | None) -> None:
+        with self._lock:
+            call, carry_on = self._asked.pop(number)
+            try:
+                self._note_writer(call.thread)
+                carry_on() if error is None else call.answer(error)
+            except (OSError, ValueError, OverflowError) as failure:
+                call.fail(failure)
+
+    def _sweep(self) -> bool:
+        """Forget the writers whose system calls are over. False if it is worth trying again at once."""
+        with self._lock:
+            for thread, before in list(self._writers.items()):
+                self._writers[thread] = now = _time_if_running(thread)
+                if now is None or now != (before or now):
+                    del self._writers[thread]
+            if self._is_writing and not (self._writers or self._asked) and self._has_room():
+                self._is_writing = not self._tell("quiet")
+            return not self._writers or bool(self._asked)
+
+    def close(self) -> None:
+        """Once the cell's processes have gone, and before its own link is closed."""
+        with self._lock:
+            self._is_closed = True
+            self._link.shutdown(_socket.SHUT_RDWR)
+        self._closed.release()
+
+
+def _time_if_running(thread: int) -> bytes | None:
+    """Its time in user mode, which stands still in a system call. None if it has gone or is asleep."""
+    try:
+        fields = read_proc(f"/proc/{thread}/task/{thread}/stat").rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return fields[11] if fields and fields[0] in b"RD" else None
