@@ -186,7 +186,7 @@ class Supervisor:
                 plan.rules.credentials, {**self.options.secrets, **(arguments.get("secrets") or {})}
             )
             env |= {each.name: secrets[each.name] for each in plan.rules.credentials if each.expose}
-        workspace = requests.check_workspace(arguments.get("workspace"), plan)
+        workspace = requests.check_workspace(arguments.get("workspace"), plan.for_tool(name))
         return Job(
             lane,
             kind,

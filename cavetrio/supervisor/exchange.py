@@ -297,4 +297,4 @@ class Exchange:
             if kind == "connect" and not target.startswith("/"):
                 self._gate.note_refusal(target)
             else:
-                self._transcript.deny(*denials.from_keeper(self._job.lane.plan, kind, target))
+                self._transcript.deny(*denials.from_keeper(denials.plan_of(self._job), kind, target))

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ..policy.hints import network_hint
 from .cell import Cell
+from .denials import plan_of
 from .job import Job
 from .transcript import Transcript
 
@@ -48,6 +50,7 @@ class Gate:
         self.transcript.note_masked("network")
 
     def _note_denial(self, kind: str, target: str, hint: str) -> None:
+        hint = network_hint(plan_of(self.job), hint)
         self.transcript.deny(kind, target, hint, longest=_LONGEST_DENIAL)
 
     def _note_connection(self, host: str, port: int) -> None:

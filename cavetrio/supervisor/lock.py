@@ -52,6 +52,7 @@ class Lock:
     def __init__(self, path: PathLike) -> None:
         self._path = os.fspath(path)
         self._contents = _read(self._path)
+        self.version = self._contents.version
 
     def check_inputs(self, policy: Policy, staged: Staged) -> None:
         """All that can be compared before any of the user's code has run."""

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from ..errors import CallRefused, LimitExceeded
 from ..policy.access import explain_exec, explain_path, explain_workspace, is_scratch
+from ..policy.hints import propose
 from ..policy.plan import Plan
 from ..wire import codec, layout
 from .result import Tool
@@ -65,11 +66,12 @@ def find_tool(tools: Mapping[str, Tool], name: str) -> Tool:
 
 def check_effect(tool: Tool, plan: Plan) -> None:
     if tool.effect != "read" and not plan.rules.side_effects:
+        hint = propose(plan.for_tool(tool.name), {"side_effects": True}, in_section=True)
         message = f"{tool.name} is declared {tool.effect!r}, and the policy allows no side effects"
         raise CallRefused(
             "cave_sandbox_side_effect_denied",
             message,
-            f"To allow it: tools: {{{tool.name}: {{side_effects: true}}}}",
+            f"To allow it: {hint}",
         )
 
 

@@ -76,6 +76,8 @@ def _check_lock(lock: Lock, policy: Policy, staged: Staged) -> None:
     try:
         lock.check_inputs(policy, staged)
     except PolicyError as mismatch:
+        if lock.version > 1:
+            raise
         # A version 1 lock may hold the policy with each `[]` read as "inherit". What is enforced is narrower.
         try:
             lock.check_inputs(policy.ignoring_empty_lists(), staged)

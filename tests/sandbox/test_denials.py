@@ -199,6 +199,24 @@ def test_the_hints_for_side_effects_work(entry, tmp_path):
         box.call("notify")
 
 
+def test_hints_fit_the_tools_own_section_and_the_ceiling(entry, tmp_path):
+    closed = {"network": False, "subprocesses": False, "filesystem": {"workspaces": []}}
+    policy = {"side_effects": False, "tools": dict.fromkeys(("dial", "start"), closed)}
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        works = [("dial", {"port": server.getsockname()[1]}), ("start", {"path": "true"})]
+        with open_sandbox_sync(entry, policy=policy) as box:
+            follow_hints(entry, box, policy, works)
+            with pytest.raises(CallRefused) as refusal:
+                box.call(*works[1], workspace=tmp_path)
+            assert refusal.value.hint.startswith("tools: {start: ")
+        with open_sandbox_sync(entry, policy=policy, ceiling=policy) as box:
+            for work in works:
+                assert "ceiling does not allow it" in attempt(box, work)[1][0].hint
+            with pytest.raises(CallRefused) as refusal:
+                box.call("notify")
+            assert "ceiling does not allow it" in refusal.value.hint
+
+
 def test_a_written_rule_is_named_since_no_grant_lifts_it(box, hosts):
     with pytest.raises(ToolFailed) as failure:
         box.call("read", {"path": f"{hosts['denied']}/data/run"})
