@@ -6,6 +6,7 @@ import base64
 import json
 import re
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -39,6 +40,7 @@ def result_data(result: Result) -> dict[str, Any]:
         "stderr": result.stderr.decode(errors="backslashreplace"),
         "files": {name: base64.b64encode(content).decode() for name, content in result.files.items()},
         "truncated": result.truncated,
+        "masked": result.masked,
         "usage": attrs.asdict(result.usage),
         "denials": [attrs.asdict(denial) for denial in result.denials],
     }
@@ -50,6 +52,8 @@ def note(text: str) -> None:
 
 def report(error: SandboxError, *, as_json: bool) -> None:
     if not as_json:
+        if error.result:
+            _note_masking(error.result)
         return note(str(error))
     details = {"code": error.code, "message": error.message, "hint": error.hint}
     if isinstance(error, ToolFailed):
@@ -61,6 +65,16 @@ def note_what_is_missing(result: Result) -> None:
     """What a user who sees only the value or the output would otherwise never learn."""
     for denial in result.denials:
         note(f"the policy refused {denial.kind} {denial.target!r}. To allow it: {denial.hint}")
+    _note_masking(result)
     if result.files:
-        names = ", ".join(list(result.files)[:5]) + (", ..." if len(result.files) > 5 else "")
+        names = _first_few(list(result.files))
         note(f"the temporary workspace held {names}. To keep files, pass --workspace DIR or --json")
+
+
+def _note_masking(result: Result) -> None:
+    if result.masked:
+        note(f"a secret was masked with * in: {_first_few(result.masked)}")
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -216,7 +216,7 @@ class Exchange:
         except OversizedFrame as error:
             self.fault = endings.result_too_large(str(error), self._limits.message)
         except (BrokenFrame, codec.Malformed, endings.BadReply) as error:
-            self.fault = endings.invalid_output(self._transcript.redact(str(error)))
+            self.fault = endings.invalid_output(self._transcript.redact(str(error), "error"))
 
     def _on_frame(self, frame: dict[str, Any], size: int) -> None:
         kind = frame["type"]
@@ -228,7 +228,7 @@ class Exchange:
             self.has_started = True
         elif kind == "progress" and size < _ENVELOPE:
             done, total = (endings.field(frame, name, int | float | None) for name in ("done", "total"))
-            text = self._transcript.redact(endings.field(frame, "text", str | None))
+            text = self._transcript.redact(endings.field(frame, "text", str | None), "progress")
             self._transcript.announce(Event("progress", Progress(done, total, text)))
         elif kind == "host_call" and self._is_interrupted:
             self._refuse_host_call()

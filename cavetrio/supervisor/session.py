@@ -95,6 +95,7 @@ class SessionState:
         if self._unreported:
             transcript.write("stdout", self._unreported.read("stdout"))
             transcript.write("stderr", self._unreported.read("stderr"))
+            transcript.note_masked(*self._unreported.masked)
             self._unreported = None
         if not await self._saved.settle(job, transcript):
             return endings.conclude(job, None, transcript, Usage(), {})

@@ -101,7 +101,7 @@ class Transcript:
         """JSON or bytes, without the exposed secrets that are too long to be there by chance."""
         return self._noted(value, self._masker.data(value), part) if self._masker else value
 
-    def redact(self, message: str | None, part: str | None = None) -> Any:
+    def redact(self, message: str | None, part: str) -> Any:
         """A message for a reader, without any exposed secret."""
         if self._masker is None or message is None:
             return message

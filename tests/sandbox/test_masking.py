@@ -2,11 +2,14 @@
 
 import base64
 import gzip
+import json
+import os
+import subprocess
 
 import pytest
 
 import cavetrio
-from tests.support import snippet
+from tests.support import cli, snippet
 
 EXPOSED = {"credentials": {"KEY": {"expose": True}}}
 TWO = {"credentials": {"KEY": {"expose": True}, "OTHER": {"expose": True}}}
@@ -70,6 +73,7 @@ async def test_each_masked_part_is_named(snippet_entry):
             ("print(key, key, flush=True); print(key)", ("stdout",)),
             ("os.write(2, key.encode())", ("stderr",)),
             ("Path('a').write_text(key); Path('b').write_text('b')", ("a",)),
+            ("import cavetrio; cavetrio.progress(message=key)", ("progress",)),
             ("Path(key).touch()", (MASK,)),
             ("with suppress(OSError): socket.gethostbyname(key + '.test')", ("denials",)),
         ]:
@@ -113,3 +117,18 @@ os.environ["KEY"]
     whole = {"text/plain": "image", "image/png": base64.b64encode(b"PNGplain").decode()}
     assert step.displays == ({"text/plain": "image"}, whole)
     assert sorted(step.masked) == ["displays", "text", "value"]
+
+
+@pytest.mark.host_only
+def test_the_command_line_says_what_it_masked(tmp_path, monkeypatch):
+    (policy := tmp_path / "policy.yaml").write_text(json.dumps(EXPOSED))
+    monkeypatch.setenv("KEY", KEY)
+    run = ("run", "--policy", policy, "--secret", "KEY")
+    note = "cavetrio: a secret was masked with * in: stdout\n"
+    assert cli(*run, "printenv", "KEY").stderr == note
+    assert cli(*run, "echo", "plain").stderr == ""
+    assert json.loads(cli(*run, "--json", "printenv", "KEY").stdout)["masked"] == ["stdout"]
+    master, slave = os.openpty()
+    with open(master, "rb"), open(slave, "rb") as terminal:
+        streams = {"stdin": terminal, "stdout": terminal, "stderr": subprocess.PIPE}
+        assert cli(*run, "printenv", "KEY", capture_output=False, **streams).stderr == note
