@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint
     from .level import Level
 
-_LARGEST_OFFSET = (1 << 63) - 1
-
 
 def become_template(level: Level, blueprint: Blueprint, control: int, keeper: Socket) -> NoReturn:
     # While /proc can still be written: if memory runs out, the kernel should pick us, not the host.
@@ -30,8 +28,6 @@ def become_template(level: Level, blueprint: Blueprint, control: int, keeper: So
     os.dup2(null, 0)
     os.dup2(null, 1)
     _lower_limit(resource.RLIMIT_CORE, 1)  # unlike 0, this also stops a dump into the host's crash handler
-    # Not limits.disk: this caps a write's offset, and a granted file may be of any size already.
-    _lower_limit(resource.RLIMIT_FSIZE, _LARGEST_OFFSET)
     prctl.forbid_new_privileges()
     landlock.enforce(ruleset)
     packets.send(keeper, ("confined",), [seccomp.load_with_listener(blueprint["filter"])])

@@ -230,7 +230,7 @@ def _failure_hint(job: Job, code: str | None, message: str) -> str:
     if code:
         return f"Its code {code!r:.80} was not kept. Use one line of ASCII that does not start with cave_."
     if f"[Errno {errno.ENOSPC}]" in message or f"[Errno {errno.EFBIG}]" in message:
-        return "No file may be larger than limits.disk, nor all of a call's files together."
+        return "A call's files together may not take more than limits.disk."
     if f"{os.strerror(errno.ENOENT)}: '" in message and ": '/" not in message and not job.workspace:
         return (
             "A relative path starts at the workspace, which begins empty. Pass the file in files=, "

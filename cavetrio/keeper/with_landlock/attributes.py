@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
 
 from ...linux import processes
 from ...linux.libc import syscall
@@ -39,8 +38,8 @@ def change_attribute(places: Places, call: Notification, name: str) -> None:
             if times is not None and len(times) < _TWO_TIMES:
                 raise OSError(errno.EFAULT, "its mapping ends")
             syscall("utimensat", arguments.HERE, target.encode(), times, 0)
-        elif value > resource.prlimit(call.thread, resource.RLIMIT_FSIZE)[0]:
-            raise OSError(errno.EINVAL if value >> 63 else errno.EFBIG, "negative, or over the disk limit")
+        elif value >> 63:
+            raise OSError(errno.EINVAL, "negative")
         else:
             os.truncate(target, value)
     call.answer()
