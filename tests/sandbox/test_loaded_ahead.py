@@ -94,11 +94,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize(
-    "library",
-    # DuckDB has to read /proc/self/cgroup.
-    [pytest.param(each, marks=pytest.mark.level("namespaces") if each == "duckdb" else ()) for each in USES],
-)
+@pytest.mark.parametrize("library", USES)
 def test_a_preloaded_module_that_has_used_threads_works(tmp_path, library):
     files = {"tools.py": SNIPPET_TOOL, "early.py": USES[library]}
     with open_with(tmp_path, files, extends="data", sources={"preload": ["early"]}) as box:

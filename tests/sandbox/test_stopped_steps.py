@@ -34,12 +34,7 @@ INTACT = [ROWS, "old" * 10, "old" * 10, "ok"]
 
 @pytest.fixture(scope="module")
 def box():
-    policy = {
-        "extends": "data",
-        "subprocesses": True,
-        "filesystem": {"read": ["/sys/fs/cgroup"]},
-    }  # for joblib
-    with cavetrio.open_sandbox_sync(policy=policy) as box:
+    with cavetrio.open_sandbox_sync(policy={"extends": "data", "subprocesses": True}) as box:
         yield box
 
 
@@ -145,7 +140,6 @@ def test_nothing_is_written_through_what_a_killed_step_made_stale(python, openin
     assert (result.value, result.files) == (1, {"other": b"open"})
 
 
-@pytest.mark.level("namespaces")  # DuckDB has to read /proc/self/cgroup
 def test_a_database_that_cannot_be_reset_gets_a_new_interpreter(python):
     python.exec("import duckdb; db = duckdb.connect('db'); db.execute('create table t as select 1 n')")
     cancel(python, "db.execute('insert into t values (2)')")

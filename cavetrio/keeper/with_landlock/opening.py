@@ -175,6 +175,9 @@ class Opener:
         if first in ("self", "thread-self"):
             process = str(processes.status_field(call.thread, b"Tgid"))
             first, rest = process, rest if first == "self" else ["task", str(call.thread), *rest]
+        if rest == ["cgroup"] and first.isdigit() and not flags & os.O_ACCMODE:
+            with exactly(os.devnull) as empty:  # DuckDB does not start if it cannot be read
+                return _hand_over(call, empty, flags)
         if flags & os.O_ACCMODE or any(name in _ABOUT_THE_HOST for name in rest if first != "sys"):
             raise OSError(errno.EACCES, "not shown")
         if first not in SHOWN_IN_PROC and not first.isdigit():
