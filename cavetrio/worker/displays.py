@@ -8,11 +8,12 @@ import io
 import reprlib
 import sys
 import warnings
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sized
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from .after_import import after_import
 
 LONGEST_TEXT = 100_000
 _FORMATS = {
@@ -34,10 +35,7 @@ class Displays:
         self._bundles: list[dict[str, Any]] = []
         builtins.display = self._display  # type: ignore[attr-defined]
         warnings.filterwarnings("ignore", message=".*non-interactive, and thus cannot be shown")
-        if _PYPLOT in sys.modules:
-            self._take_over_show(sys.modules[_PYPLOT])
-        else:
-            sys.meta_path.insert(0, _AfterImport(_PYPLOT, self._take_over_show))
+        after_import(_PYPLOT, self._take_over_show)
 
     def take(self, value: Any) -> list[dict[str, Any]]:
         """Those of a step that has ended with this value."""
@@ -67,24 +65,6 @@ class Displays:
             self._show_figures()
 
         pyplot.show = show  # type: ignore[attr-defined]
-
-
-class _AfterImport:
-    def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._hook = hook
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self._name else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self._hook(module)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
 
 
 def _rich_forms(value: Any) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..wire import codec
 from ..wire.frames import weight
+from .after_import import after_import
 from .displays import Displays, length_of, text_of
 from .failures import describe_failure
 from .interrupts import Interrupts
@@ -36,6 +37,7 @@ class Interpreter:
         self._displays = Displays()
         vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close stdin first
         sys.path.append("")  # a step may import what an earlier one wrote
+        after_import("multiprocessing.context", _fork_by_default)
 
     def run(self, source: str, room: int) -> bytes:
         """The reply, in at most `room` bytes."""
@@ -87,6 +89,11 @@ class Interpreter:
                 self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
             self._loop.run_until_complete(coroutine)
         return names.pop(_LAST, None)
+
+
+def _fork_by_default(context: ModuleType) -> None:
+    """As before Python 3.14. Only a fork has what steps define, and a pool that lacks it hangs."""
+    context._default_context._default_context = context._concrete_contexts["fork"]
 
 
 def _compile(source: str, name: str) -> CodeType:

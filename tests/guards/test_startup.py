@@ -262,3 +262,16 @@ def test_a_file_that_the_users_commands_only_mention_stays_writable(project):
     project.host("git config alias.ignore '!f() { echo $1 >> ./.gitignore; $PWD/tools/sort app.txt; }; f'")
     done = project.call("echo a >> .gitignore; echo a >> app.txt; mkdir tools; echo a > tools/sort")
     assert (done.exit_code, project.refused(done)) == (0, ["tools/sort"])
+
+
+@pytest.mark.parametrize("line", ["chmod 300 a; {}; chmod 100 a", "{}; chmod 0 a; sleep 0.3; chmod 700 a"])
+def test_closing_a_folder_hides_nothing_in_it(project, line):
+    done = project.call(f"mkdir a; sleep 0.2; {line.format('echo x > a/plain; echo x > a/.envrc')}")
+    (project.top / "a").chmod(0o700)
+    assert (done.exit_code, project.has("a/plain"), project.has("a/.envrc")) == (0, True, False)
+
+
+def test_nor_does_making_it_too_deep_to_watch(project):
+    deep = "/".join("d" * 140)
+    done = project.call(f"mkdir -p {deep} && echo x > {deep}/.envrc; mkdir -p e/e; echo x > e/e/plain")
+    assert done.denials and not project.has(f"{deep}/.envrc")

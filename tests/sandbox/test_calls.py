@@ -26,7 +26,7 @@ def word_count(text: str, top: int = 3) -> dict[str, int]:
     """Count the words
     of a text.
 
-    This paragraph is left out.
+    Case plays no part.
     """
     if not text:
         raise ToolError("empty_text", "nothing to count")
@@ -95,7 +95,8 @@ def failure(call, *arguments, **keywords):
 def test_tools_are_described(box):
     assert {*box.tools} == {"word_count", "extend", "nap", "nap_in_trio", "slow", "wait_for_gate", "snippet"}
     counting, extending = box.tools["word_count"], box.tools["extend"]
-    assert (counting.description, counting.effect) == ("Count the words of a text.", "read")
+    assert counting.description == "Count the words\nof a text.\n\nCase plays no part."
+    assert counting.effect == "read"
     assert (extending.effect, extending.timeout, box.isolation) == ("write", 20, LEVEL)
     validator = jsonschema.Draft202012Validator(counting.input_schema)
     assert validator.is_valid({"text": "a"})

@@ -9,13 +9,18 @@ import stat
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import cavetrio
+from cavetrio.guards.index import Calls, Index
+from cavetrio.guards.walk import Trees
 from cavetrio.keeper.with_landlock import places, scratch
 from cavetrio.keeper.with_landlock.territory import Territory
+from cavetrio.policy.guards import compile_guards
+from cavetrio.policy.model import Rules
 from tests.support import descendants, eventually, snippet, write_files
 
 pytestmark = pytest.mark.level("landlock")
@@ -290,8 +295,11 @@ def test_closed_terminals_and_servers_do_not_count(run):
 @pytest.mark.parametrize("name", [".env", ".ssh/key", "file"])
 def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp_path, monkeypatch, name):
     write_files(tmp_path, {"a/.env": "", "a/.ssh/key": "", "a/file": ""})
-    view = {"workspace": None, "read_only": [], "writable": [], "pinned": [], "vacant": []}
-    view["hidden"] = [f"{tmp_path}/a/.env", f"{tmp_path}/a/.ssh"]
+    with closing(
+        Index(compile_guards(Rules(), protected=(), spared=()), Trees({str(tmp_path): True}), (), Calls())
+    ) as index:
+        index.catch_up()
+    view = {"workspace": None, "repository": None, "masks": index.masks}
     blueprint = {"binds": [(str(tmp_path), "write")], "executable": []}
     territory = Territory(blueprint, view, [], f"{tmp_path}-skeleton")
     os.rename(tmp_path / "a", tmp_path / "b")

@@ -11,7 +11,6 @@ import pytest
 import trio
 
 import cavetrio
-from cavetrio.supervisor import keeper
 from cavetrio.wire import packets
 from tests.support import LEVEL, running, snippet
 from tests.trust.test_kills import find
@@ -125,9 +124,9 @@ def test_a_cell_that_fails_with_a_message_unread_is_still_heard():
         with theirs:
             packets.send(ours, ("end", True))
             packets.send(theirs, ("failed", "why"))
-        assert keeper.receive_to_the_end(ours) == (("failed", "why"), [])
+        assert packets.receive_to_the_end(ours) == (("failed", "why"), [])
         with pytest.raises(EOFError):
-            keeper.receive_to_the_end(ours)
+            packets.receive_to_the_end(ours)
 
 
 @pytest.mark.level("landlock")
