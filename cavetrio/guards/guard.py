@@ -198,7 +198,12 @@ class Guard(Calls):
         if not self._busy.acquire(blocking=False):
             return False
         try:
-            if link.is_writing or link.has_ended or self._index.needs_recheck or self._index.replays:
+            if (
+                link.is_writing
+                or link.has_ended
+                or self._index.needs_recheck
+                or self._index.checkouts.replays
+            ):
                 return False
             return not poll_one(link.socket.fileno(), select.POLLIN)
         finally:
@@ -221,6 +226,11 @@ class Guard(Calls):
         writers = [link for link in self._links if link.is_writing]
         for link in writers or [link for link in self._links if link.is_in_use]:
             link.refuse("write", *refusal)
+
+    def hide(self, masks: Masks) -> None:
+        for link in self._links:
+            if not link.has_ended and poll_one(link.socket.fileno(), select.POLLOUT):
+                link.send("hide", masks)
 
     def is_abandoned(self) -> bool:
         return not (self.holders or self._links or self._new_links or self._dependants)

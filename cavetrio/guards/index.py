@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import stat
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -14,29 +13,23 @@ from ..policy.blueprints import no_masks, temporary_folders
 from ..policy.guards import Guards
 from ..policy.programs import find_program
 from ..wire.layout import SCRATCH_PREFIX
-from . import files, repository
+from . import files
+from .checkouts import Checkouts
 from .entries import Entry, Mark
 from .files import Name
 from .history import History
 from .masks import masks_for
-from .replays import REPLAYS, runnable_in
-from .repository import Configuration, Named, Repository
+from .replays import runnable_in
 from .secrets import Secrets
 from .startup import Refusal, StartupFiles, moved_aside
-from .walk import Trees, Use, Walk, is_too_deep, look_again
+from .walk import Trees, Walk, is_too_deep, look_again
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import Identity
+    from ..wire.blueprint import Identity, Masks
 
 _MOST_ROUNDS = 20  # of one pass, so that a call that keeps planting files cannot hold back the masks
-_ABOUT_TIPS = re.compile(r"(?<!/logs)/(HEAD|packed-refs|refs|reftable)(/|$)")
 _REMOVED = inotify.DELETE | inotify.MOVED_FROM
-_IN_A_GIT_FOLDER: dict[str, Use] = {
-    "config": "file",
-    "config.worktree": "file",
-    "commondir": "file",
-    "hooks": "folder",
-}
+_MANY_MARKS = 200
 
 
 class Calls:
@@ -52,6 +45,9 @@ class Calls:
     def report(self, refusal: Refusal) -> None:
         """Tell those that are writing what was done about a file."""
 
+    def hide(self, masks: Masks) -> None:
+        """Add these masks to every cell's, ahead of the rest of the pass."""
+
     def wake(self) -> None:
         """From any thread: there are events for another pass."""
 
@@ -66,11 +62,7 @@ class Index:
         self.guards = guards
         self.trees = dict(sorted(trees.writable.items()))
         self._to_walk = trees
-        self._writable = [
-            tree for tree, writable in self.trees.items() if writable and tree not in trees.skipped
-        ]
         self.has_seen_all = False  # whether the last pass has judged all that had happened before it
-        self.replays: set[str] = set()  # the folders of rebases and the like that calls have changed
         self.masks = no_masks()
         self.roots: list[Identity | None] = []  # a cell shows a tree as it was when the cell was made
         self.walk: Walk | None = None
@@ -79,16 +71,16 @@ class Index:
         self.history = History(self._can_read, self._find_git)
         self.secrets = Secrets(self.history)
         self.startup = StartupFiles(self.history, self.is_writable, self.is_suspect, calls.report)
-        self._configuration = Configuration()
-        self._repositories: list[Repository] = []
-        self._commons: set[str] = set()
-        self._moved_tips: dict[str, bool] = {}  # by repository, whether a call may have moved them
+        writable = [tree for tree in self.trees if self.trees[tree] and tree not in trees.skipped]
+        self.checkouts = Checkouts(writable, self.history, self.is_suspect, calls.is_any_running)
         self._outdated: set[Entry] = set()  # hidden files that have been written to since their mask was made
         self._hidden_folders: set[Identity] = set()
         self._locked: set[Identity] = set()  # folders that a running call has closed even to their owner
         self._backlog: dict[tuple[Entry, str], int] = {}
         self._is_complete = False
         self._is_dirty = True
+        self._was_sorted_whole = False
+        self._has_hidden_ahead = False
 
     def is_writable(self, path: str) -> bool:
         return self.walk is not None and self.walk.is_writable(path)
@@ -127,7 +119,13 @@ class Index:
         is_pending = (
             self._backlog or self._outdated or self._locked or self._is_dirty or self.startup.has_missing
         )
-        if self.walk is None or is_pending or self.walk.changed or not self.secrets.is_settled:
+        if (
+            self.walk is None
+            or is_pending
+            or self.walk.changed
+            or self.walk.touched
+            or not self.secrets.is_settled
+        ):
             return False
         return self.walk.is_current()
 
@@ -166,7 +164,8 @@ class Index:
     def search_history(self, *, between_calls: bool) -> bool:
         """The slow part of a pass, after the masks that cannot wait. True if another pass is due."""
         if between_calls or not self.is_suspect():
-            self._read_moved_tips()
+            for top in self.checkouts.read_moved_tips():
+                self.secrets.reconsider(top)
         try:
             if self.secrets.search_history(between_calls=between_calls):
                 self.walk.changed = True  # type: ignore[union-attr]
@@ -190,17 +189,17 @@ class Index:
         if walk is None or not (walk.is_sound() or (walk.watcher.exhausted and not poll)):
             walk = self._walk_anew()
         elif poll:
-            for entry in walk.stale():
+            for entry in (stale := walk.stale()):
                 walk.redo(entry)
-                self._note_all_tips(self._calls.is_any_running())
+            if stale:
+                self.checkouts.note_lost_events()
         events, self._backlog = self._backlog, {}
         for (listener, name), mask in events.items():
             for path in listener.paths_named(name) if mask & _REMOVED else ():
                 if (gone := listener.children.get(path)) and gone in walk.marks and gone.scope.is_startup:
                     self.startup.note_removed(gone)
             walk.apply(listener, name, mask)
-        self._note_moved_tips(events)
-        self._note_replays(events)
+        self.checkouts.note_events(events)
         # A folder that moves during a walk can be missed at both its places.
         self._collect(walk)
         moving = any(mask & inotify.IS_FOLDER and mask & inotify.MOVED for mask in self._backlog.values())
@@ -230,109 +229,70 @@ class Index:
         finally:
             if old:
                 old.close()
-        self._note_all_tips(self._calls.is_any_running())
+        self.checkouts.note_lost_events()
         return walk
 
     def _review(self, walk: Walk, *, is_last: bool, recheck: bool) -> bool:
         """True if that has changed something that the walk must see."""
         modified, walk.modified = walk.modified, set()
         self._outdated |= {entry for entry in modified if walk.marks.get(entry) == "hidden"}
-        written = [entry for entry in modified if entry.scope.is_startup and entry in walk.marks]
+        is_complete = self._is_complete and not self._locked
         secrets = None
-        if walk.changed or written:
-            written += self._follow_git(walk)
+        if walk.changed:
             secrets = [e for e, mark in walk.marks.items() if mark == "hidden" and e.scope.is_default_secret]
-            self._is_dirty, walk.changed = True, False
         is_quiet = is_last or not self.is_suspect()
-        self._is_dirty |= self.secrets.review(secrets, modified, is_quiet=is_quiet)
+        self._is_dirty |= self.secrets.review(secrets, modified, is_quiet=is_quiet) or walk.changed
+        self._hide_ahead(walk, modified)
+
+        written = [entry for entry in modified if entry.scope.is_startup and entry in walk.marks]
+        if written or walk.touched or (is_complete and not self._was_sorted_whole):
+            walk.note_touched(written)
+            written += self._sort_startup_files(walk, complete=is_complete)
+            self._is_dirty = True
+        walk.changed = walk.changed and bool(walk.newly_hidden)
         has_acted = self.startup.review(None if recheck else written, is_last=is_last)
         self._is_dirty |= has_acted
         if self._is_dirty:
-            if self._is_complete and not self._locked:
+            if is_complete:
                 self.secrets.forget_the_gone()
             has_acted |= self._inspect_hidden_folders(walk)
-        return has_acted
+        return has_acted or walk.changed
 
-    def _follow_git(self, walk: Walk) -> list[Entry]:
-        """Guard what each repository's configuration names. Returns the start-up entries to judge."""
-        complete = self._is_complete and not self._locked
+    def _hide_ahead(self, walk: Walk, modified: set[Entry]) -> None:
+        """Among thousands of masks, a new secret must not wait until they have all been worked out again."""
+        added, walk.newly_hidden = walk.newly_hidden, []
+        if len(walk.marks) < _MANY_MARKS or not self._calls.is_any_running():
+            return
+        uncovered = (entry for entry in modified if entry.path not in self.masks["hidden"])
+        hidden = {
+            entry.path: entry.seen.stamp
+            for entry in (*added, *uncovered)
+            if walk.marks.get(entry) == "hidden" and entry.listed is None and not self.secrets.is_shown(entry)
+        }
+        if 0 < len(hidden) < _MANY_MARKS:
+            self._calls.hide(no_masks() | {"hidden": hidden, "complete": False})
+            self._has_hidden_ahead = True
+
+    def _sort_startup_files(self, walk: Walk, *, complete: bool) -> list[Entry]:
+        """Tell the user's from the fresh, among all that Git's settings name too. Returns those to judge."""
 
         def startup_entries() -> list[Entry]:
             return [entry for entry in walk.marks if entry.scope.is_startup and entry.writable]
 
         new = self.startup.update(startup_entries(), complete=False)
-        before, self._repositories = self._repositories, self._find_repositories(walk)
-        self._commons = {each.common for each in self._repositories if walk.is_writable(each.common)}
-        for common in self._commons:
-            if not self.history.knows(common):
-                self.history.look(common, self.is_suspect)
-        walk.follow_only(self._named_by_git(walk))
-        # If calls have changed nothing that Git reads, then the user has named these.
-        are_users = not self.startup.has_fresh and set(before) == set(self._repositories)
+        has_same_repositories = self.checkouts.follow(walk, walk.touched)
+        walk.touched, self._was_sorted_whole = set(), complete
+        # If calls have changed nothing that Git reads, then it is the user who has named more files.
+        are_users = has_same_repositories and not self.startup.has_fresh
         return new + self.startup.update(startup_entries(), complete=complete, are_users=are_users)
-
-    def _find_repositories(self, walk: Walk) -> list[Repository]:
-        found = [repository.repository_at(folder.path) for folder in walk.checkouts]
-        found += [
-            repository.bare_repository(each.path)
-            for each in walk.git_folders
-            if not each.path.endswith("/.git")
-        ]
-        for tree in self._writable:
-            found += repository.repositories_above(tree)
-        return sorted(set(filter(None, found)))
-
-    def _named_by_git(self, walk: Walk) -> set[Named]:
-        if not self._writable:
-            return set()
-        first = repository.users_files()
-        users, included = self._configuration.gather(first)
-        named: set[Named] = {(path, "file") for path in (*first, *included)}
-        for each in self._repositories:
-            named.update(self._configuration.named_by(each, users))
-            if not walk.is_writable(each.common):  # its settings may change, and name something of ours
-                named.add((f"{each.common}/config", "way"))
-        for folder in walk.git_folders:
-            if not folder.path.endswith(".git"):  # otherwise the defaults' patterns have these
-                named.update((f"{folder.path}/{name}", use) for name, use in _IN_A_GIT_FOLDER.items())
-        return {(path, use) for path, use in named if "\0" not in path}
-
-    def _note_moved_tips(self, events: dict[tuple[Entry, str], int]) -> None:
-        for (listener, name), mask in events.items() if self._commons else ():
-            if not _ABOUT_TIPS.search(path := f"{listener.path}/{name}") or name.endswith(".lock"):
-                continue
-            if (common := nearest(listener.path, self._commons)) and not path.startswith(f"{common}/logs/"):
-                # Git renames a new tip into place. A call can write one through a descriptor that it holds.
-                is_in_place = bool(mask & inotify.CLOSE_WRITE) and self._calls.is_any_running()
-                self._moved_tips[common] = self._moved_tips.get(common) or is_in_place or self.is_suspect()
-
-    def _note_replays(self, events: dict[tuple[Entry, str], int]) -> None:
-        for listener, name in events if self._commons else ():
-            is_replay = name in REPLAYS or listener.path.endswith(REPLAYS)
-            if is_replay and listener.writable and self.is_suspect():
-                self.replays.add(f"{listener.path}/{name}" if name in REPLAYS else listener.path)
 
     def set_aside_replays(self) -> None:
         """Only after a call, since its own `git rebase --exec` needs them while it runs."""
-        while self.replays:
-            for path in runnable_in(self.replays.pop()):
+        while self.checkouts.replays:
+            for path in runnable_in(self.checkouts.replays.pop()):
                 with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
                     reason = "Git would run a command in it on being told to continue"
                     self._calls.report(moved_aside(path, reason, name.set_aside(name)))
-
-    def _note_all_tips(self, by_a_call: bool) -> None:
-        for common in self._commons:
-            self._moved_tips[common] = self._moved_tips.get(common, False) or (
-                by_a_call and self.is_suspect()
-            )
-
-    def _read_moved_tips(self) -> None:
-        while self._moved_tips:
-            common, by_a_call = self._moved_tips.popitem()
-            if self.history.look(common, (lambda: True) if by_a_call else self.is_suspect):
-                for each in self._repositories:
-                    if each.common == common:
-                        self.secrets.reconsider(each.top)
 
     def _inspect_hidden_folders(self, walk: Walk) -> bool:
         """Walk those that are shown, and those that a call could have filled. True if there were any."""
@@ -385,9 +345,9 @@ class Index:
         masks = masks_for(walk, marks, complete=complete)
         self.roots = [files.identity_of(tree) for tree in self.trees]
         self._is_dirty = False
-        if masks == self.masks:
+        if masks == self.masks and not self._has_hidden_ahead:
             return False
-        self.masks = masks
+        self.masks, self._has_hidden_ahead = masks, False
         return True
 
     def _mark_of(self, entry: Entry, mark: Mark) -> Mark | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..errors import CallRefused
-from ..linux.pathnames import ancestors
+from ..linux.pathnames import ancestors, nearest
 from ..linux.statx import status_of
 from ..policy.blueprints import no_masks
 from .entries import Entry, Link, Mark
@@ -31,10 +31,11 @@ def masks_for(walk: Walk, marks: Mapping[Entry, Mark], *, complete: bool) -> Mas
         pins.update(_depended_on(entry, mark))
 
     masks = no_masks() | {"complete": complete}
+    strongest: dict[str, Mark] = dict.fromkeys(pins, "pinned")
+    strongest |= {path: mark for mark in reversed(wanted) for path in wanted[mark]}
     kept: dict[str, Mark] = {}
-    for path in sorted(pins.union(*wanted.values())):
-        above = next((kept[folder] for folder in ancestors(path) if folder in kept), None)
-        mark = next((mark for mark, paths in wanted.items() if path in paths), "pinned")
+    for path, mark in sorted(strongest.items()):
+        above = kept.get(nearest(path.rpartition("/")[0] or "/", kept) or "")
         if above == "hidden":
             continue
         if mark == "hidden" or (mark, above == "read_only") in (("read_only", False), ("writable", True)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count, islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -33,6 +33,7 @@ _CONTENTS = inotify.MODIFY | inotify.CLOSE_WRITE
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _BATCH = 500  # names matched at once; a whole large folder would hold the interpreter's lock for long
 
+EVERYWHERE = "/"
 _IN_A_REPOSITORY = frozenset({"HEAD", "objects", "refs", "commondir", "worktrees"})
 _STARTUP_LINK = Scope({}, {Kind.STARTUP: Rule("a symlink on the way to a start-up file")})
 _serials = count()
@@ -97,6 +98,10 @@ class Walk:
         self.polled: set[Entry] = set()  # folders that deliver no events
         self.changed = True  # set when marks may have changed; the reader clears it
         self.modified: set[Entry] = set()  # marked files that have been written to; likewise
+        self.newly_hidden: list[Entry] = []  # likewise
+        self.touched = {
+            EVERYWHERE
+        }  # the paths at which a repository or a start-up file has changed; likewise
         self.opened: set[Identity] = set()  # folders to list although they are hidden
         self.checkouts: set[Entry] = set()  # writable folders that hold a `.git`
         self.git_folders: set[Entry] = set()  # writable ones
@@ -135,6 +140,12 @@ class Walk:
         self._work()
         for unwanted in self._followed.keys() - wanted:
             self._drop(self._followed.pop(unwanted))
+
+    def note_touched(self, entries: Iterable[Entry]) -> None:
+        # A file that Git's settings name may be included by any repository's.
+        self.touched.update(
+            EVERYWHERE if entry.is_named_by_git or entry.symlink else entry.path for entry in entries
+        )
 
     def is_sound(self) -> bool:
         """Whether the events tell all that has happened since the walk began."""
@@ -209,6 +220,7 @@ class Walk:
         else:
             assert isinstance(entry, Link)
             self.changed, again = True, Link(entry.path, None, entry.matches)
+            self.touched.add(EVERYWHERE)
             for use in ("folder", "file", "way"):
                 if self._followed.get((entry.path, use)) is entry:
                     self._followed[entry.path, use] = again
@@ -234,11 +246,11 @@ class Walk:
 
     def _note_git_folder(self, folder: Entry) -> None:
         if folder.writable and not folder.via.matches and is_git_folder(folder.path):  # type: ignore[union-attr]
-            self.changed |= folder not in self.git_folders
+            self.touched.update({folder.path} if folder not in self.git_folders else ())
             self.git_folders.add(folder)
         elif folder in self.git_folders:
             self.git_folders.remove(folder)
-            self.changed = True
+            self.touched.add(folder.path)
 
     def _drop(self, top: Entry) -> None:
         entries = [top]
@@ -254,6 +266,7 @@ class Walk:
             self._links -= isinstance(entry, Link) and entry.parent is not None
             if self.marks.pop(entry, None):
                 self.changed = True
+                self.note_touched([entry] * entry.scope.is_startup)
 
     def _work(self) -> None:
         while self._queue:
@@ -365,7 +378,7 @@ class Walk:
     def _add(self, folder: Entry, path: str, mode: int, matches: Matches, polled: bool) -> None:
         if folder.writable and path.endswith("/.git"):
             self.checkouts.add(folder)
-            self.changed = True
+            self.touched.add(path)
         if not stat.S_ISLNK(mode):
             scope = self._guards.enter(folder.scope, path, path, stat.S_ISDIR(mode), matches)
             writable = folder.writable or self._trees.get(path, False)
@@ -416,6 +429,8 @@ class Walk:
         if look_again(entry):  # otherwise it is gone, and an event will say so
             self.marks[entry] = mark
             self.changed = True
+            self.newly_hidden += [entry] * (mark == "hidden")
+            self.note_touched([entry] * entry.scope.is_startup)
 
 
 def look_again(entry: Entry) -> bool:

@@ -60,7 +60,12 @@ def absolute(call: Notification, folder_index: int | None, path: str) -> str:
         raise FileNotFoundError(errno.ENOENT, "an empty path")
     if path[0] == "/":
         return "/" + path.lstrip("/")
-    return f"{os.readlink(start_link(call, folder_index)).rstrip('/')}/{path}"
+    number = HERE if folder_index is None else integer(call, folder_index)
+    try:
+        start = os.readlink(f"/proc/{call.thread}/{'cwd' if number == HERE else f'fd/{number}'}")
+    except FileNotFoundError:
+        raise OSError(errno.EBADF, "no such descriptor") from None
+    return f"{start.rstrip('/')}/{path}"
 
 
 def full_path(call: Notification, folder_index: int | None, path_index: int) -> str:

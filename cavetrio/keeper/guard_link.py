@@ -8,6 +8,7 @@ the keeper says
 
 the guard says                      and the keeper answers
 ("masks", number, masks)            ("applied", number, whether each path was found)
+("hide", masks)                     nothing: these are a few, ahead of the next "masks"
 ("sweep",)                          ("swept",), after a "quiet" if that is true
 ("answer", id, errno or None)
 """
@@ -107,25 +108,23 @@ class GuardLink:
     def _question(self, call: Notification, name: str, verb: Verb) -> tuple[Verb, str, str | None] | None:
         """What to ask the guard, if anything. No promise rests on it, as the call's memory may change."""
         try:
-            *sources, path = (arguments.full_path(call, folder, index) for folder, index, _ in WATCHED[name])
+            paths = [arguments.full_path(call, folder, index) for folder, index, _ in WATCHED[name]]
         except OSError:
             return None
-        source = sources[0] if sources else None
         if name == "renameat2" and arguments.integer(call, 4):
             verb = "link"  # it replaces nothing, or else is an exchange, which a mask refuses
-        for each in (path, *sources):
-            if ((plain := os.path.normpath(each)) + "/").startswith(self._trees) and self._concerns(
-                verb, plain
-            ):
-                return verb, path, source
+        if any(self._concerns(verb, os.path.normpath(path)) for path in paths):
+            return verb, paths[-1], paths[0] if len(paths) > 1 else None
         return None
 
     def _concerns(self, verb: Verb, path: str) -> bool:
-        if path in self._pinned or (self._covered and nearest(path, self._covered)):
+        if not (path + "/").startswith(self._trees):
+            return False
+        if path in self._pinned or nearest(path, self._covered):
             return True
-        if path.endswith(_GITS_OWN):
-            return verb != "remove"
-        if ".env" in path and ".env" in "/".join(path.rsplit("/", 2)[1:]):
+        if verb == "remove":
+            return False
+        if path.endswith(_GITS_OWN) or (".env" in path and ".env" in "/".join(path.rsplit("/", 2)[1:])):
             return True
         return "/." in path and any(map(path.__contains__, self._secret_words))
 
@@ -181,6 +180,8 @@ class GuardLink:
             number, masks = details
             self._note_masks(masks)
             packets.send(self._link, ("applied", number, self._apply(masks)))
+        elif word == "hide":
+            self._apply(*details)
         elif word == "sweep":
             for _ in range(_SWEEP_TRIES):
                 if self._sweep():

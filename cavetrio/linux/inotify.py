@@ -28,7 +28,7 @@ _ONLY_FOLDER, _MASK_ADD = 0x100_0000, 0x2000_0000
 _EVENT = struct.Struct("iIII")
 _LARGEST_EVENT = _EVENT.size + 256
 _READ_SIZE = 4096
-_BATCH_SECONDS = 0.001  # between reads, so that a build's many events cost few wake-ups
+_BATCH_SECONDS = 0.003  # between reads, so that a build's many events cost few wake-ups
 _MAX_PENDING = 100_000
 _DRAIN_EVERY = 512  # calls; each removed watch queues an event, and the kernel's queue is short
 

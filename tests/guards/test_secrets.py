@@ -214,6 +214,13 @@ def test_thousands_of_repositories_and_secrets(box, top):
     )
     assert (done.stdout, os.listdir(top / "r7/.git/hooks")) == (b"text", [])
     assert "name = x" in (top / "r1499/.git/config").read_text()
+    line = f"echo begun; {until('saved')}; while cat .env > /dev/null; do :; done; {until('moved')}; cat open"
+    with box.stream_run(["sh", "-c", line], workspace=top, timeout=60) as events:
+        wait_for(events, "begun")
+        on_host(top, "echo shown > .env; touch saved")
+        next(event for event in events if event.kind == "stderr")
+        on_host(top, "rm .env; echo shown > open; touch moved")
+        assert list(events)[-1].data.stdout == b"begun\nshown\n"
 
 
 def test_the_host_changes_nothing_in_a_read_grant(project):

@@ -59,7 +59,7 @@ class _Namespaces:
         self._blueprint = blueprint
         self._templates_view = view
         self._own_pids = namespaces.open_own("pid")
-        self._wards: dict[int, Ward] = {}  # by the inode of the cell's pid namespace
+        self._wards: dict[str, Ward] = {}  # by the name of the cell's pid namespace
         self._templates_ward = NamespaceWard(blueprint, None, None)
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
@@ -83,7 +83,7 @@ class _Namespaces:
         """It is in our namespace, so it needs nothing more."""
 
     def ward_of(self, call: Notification) -> Ward:
-        return self._wards.get(os.stat(f"/proc/{call.thread}/ns/pid").st_ino, self._templates_ward)
+        return self._wards.get(os.readlink(f"/proc/{call.thread}/ns/pid"), self._templates_ward)
 
     def start_cell(self, view: View, links: CellLinks) -> int:
         link, lent = links.link, [] if links.borrowed is None else [links.borrowed]
@@ -108,7 +108,7 @@ class _Namespaces:
 
         namespaces.unshare(namespaces.PID)
         pid = fork(link, run_cell)
-        namespace = os.stat("/proc/self/ns/pid_for_children").st_ino
+        namespace = os.readlink("/proc/self/ns/pid_for_children")
         namespaces.join(self._own_pids)
         packets.close_all(lent)
         self._wards[namespace] = ward = NamespaceWard(self._blueprint, link, links.gate)
