@@ -10,7 +10,8 @@ from ..linux.pathnames import is_beneath, lineage, nearest, trace
 from ..policy import hints
 from ..policy.access import Verdict, explain_path
 from ..policy.plan import Plan
-from .index import Calls, Index
+from .calls import Calls
+from .index import Index
 from .repository import own_repository, repositories_above
 from .walk import Trees
 

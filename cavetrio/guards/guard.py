@@ -21,7 +21,8 @@ from ..linux.processes import poll_one
 from ..policy.blueprints import no_masks
 from ..policy.plan import Plan
 from . import requests
-from .index import Calls, Index
+from .calls import Calls
+from .index import Index
 from .link import CellLink, Question
 from .masks import joined
 from .startup import Refusal
@@ -222,6 +223,10 @@ class Guard(Calls):
         self._hear()
         return any(link.is_writing for link in self._links)
 
+    def has_any_renamed(self) -> bool:
+        self._hear()
+        return any(link.is_writing and link.has_renamed for link in self._links)
+
     def report(self, refusal: Refusal) -> None:
         writers = [link for link in self._links if link.is_writing]
         for link in writers or [link for link in self._links if link.is_in_use]:
@@ -327,6 +332,7 @@ class Guard(Calls):
         if index.has_seen_all:
             for link, spells in quiet.items():
                 link.is_writing = link.spells != spells
+                link.has_renamed &= link.is_writing
             self._drop(gone)
         else:
             self._has_news = True
@@ -363,7 +369,7 @@ class Guard(Calls):
                 link.send_masks(self._number, self.masks)
 
     def _can_adopt(self) -> bool:
-        if not self._index.startup.has_fresh or self._index.needs_recheck:
+        if not self._index.startup.has_changes or self._index.needs_recheck:
             return False
         return not any(link.is_in_use or link.is_writing for link in self._links)
 

@@ -14,45 +14,23 @@ from ..policy.guards import Guards
 from ..policy.programs import find_program
 from ..wire.layout import SCRATCH_PREFIX
 from . import files
+from .calls import Calls
 from .checkouts import Checkouts
 from .entries import Entry, Mark
 from .files import Name
 from .history import History
 from .masks import masks_for
-from .replays import runnable_in
+from .replays import runnable_in, without_commands
 from .secrets import Secrets
 from .startup import Refusal, StartupFiles, moved_aside
 from .walk import Trees, Walk, is_too_deep, look_again
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import Identity, Masks
+    from ..wire.blueprint import Identity
 
 _MOST_ROUNDS = 20  # of one pass, so that a call that keeps planting files cannot hold back the masks
 _REMOVED = inotify.DELETE | inotify.MOVED_FROM
 _MANY_MARKS = 200
-
-
-class Calls:
-    """What an index needs to know of the calls in its folders. This one has none."""
-
-    def is_any_running(self) -> bool:
-        return False
-
-    def is_any_writing(self) -> bool:
-        """Whether one may have written since the last pass. A call says so before it does."""
-        return False
-
-    def report(self, refusal: Refusal) -> None:
-        """Tell those that are writing what was done about a file."""
-
-    def hide(self, masks: Masks) -> None:
-        """Add these masks to every cell's, ahead of the rest of the pass."""
-
-    def wake(self) -> None:
-        """From any thread: there are events for another pass."""
-
-    def is_abandoned(self) -> bool:
-        return False
 
 
 class Index:
@@ -72,7 +50,7 @@ class Index:
         self.secrets = Secrets(self.history)
         self.startup = StartupFiles(self.history, self.is_writable, self.is_suspect, calls.report)
         writable = [tree for tree in self.trees if self.trees[tree] and tree not in trees.skipped]
-        self.checkouts = Checkouts(writable, self.history, self.is_suspect, calls.is_any_running)
+        self.checkouts = Checkouts(writable, self.history, calls, self.is_suspect)
         self._outdated: set[Entry] = set()  # hidden files that have been written to since their mask was made
         self._hidden_folders: set[Identity] = set()
         self._locked: set[Identity] = set()  # folders that a running call has closed even to their owner
@@ -199,7 +177,8 @@ class Index:
                 if (gone := listener.children.get(path)) and gone in walk.marks and gone.scope.is_startup:
                     self.startup.note_removed(gone)
             walk.apply(listener, name, mask)
-        self.checkouts.note_events(events)
+        for top in self.checkouts.note_events(events):
+            self.secrets.reconsider(top)
         # A folder that moves during a walk can be missed at both its places.
         self._collect(walk)
         moving = any(mask & inotify.IS_FOLDER and mask & inotify.MOVED for mask in self._backlog.values())
@@ -240,6 +219,8 @@ class Index:
         secrets = None
         if walk.changed:
             secrets = [e for e, mark in walk.marks.items() if mark == "hidden" and e.scope.is_default_secret]
+        self.secrets.note_closed(walk.closed)
+        walk.closed = set()
         is_quiet = is_last or not self.is_suspect()
         self._is_dirty |= self.secrets.review(secrets, modified, is_quiet=is_quiet) or walk.changed
         self._hide_ahead(walk, modified)
@@ -283,7 +264,7 @@ class Index:
         has_same_repositories = self.checkouts.follow(walk, walk.touched)
         walk.touched, self._was_sorted_whole = set(), complete
         # If calls have changed nothing that Git reads, then it is the user who has named more files.
-        are_users = has_same_repositories and not self.startup.has_fresh
+        are_users = has_same_repositories and not self.startup.has_changes
         return new + self.startup.update(startup_entries(), complete=complete, are_users=are_users)
 
     def set_aside_replays(self) -> None:
@@ -291,8 +272,11 @@ class Index:
         while self.checkouts.replays:
             for path in runnable_in(self.checkouts.replays.pop()):
                 with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
+                    rest = without_commands(path)
                     reason = "Git would run a command in it on being told to continue"
                     self._calls.report(moved_aside(path, reason, name.set_aside(name)))
+                    if rest:
+                        name.create(rest)
 
     def _inspect_hidden_folders(self, walk: Walk) -> bool:
         """Walk those that are shown, and those that a call could have filled. True if there were any."""

@@ -17,7 +17,7 @@ from ..policy.guard_defaults import ledger_folder
 if TYPE_CHECKING:
     from ..wire.blueprint import Identity
 
-# "own": a call gave the file these contents. "stashed": Git took a file of the user's out of this folder.
+# "own": a call gave the file these contents. "stashed": a call put a file of the user's in this repository.
 Word = Literal["own", "stashed"]
 
 _KEPT_FOR = 90 * 24 * 3600  # seconds since a file's last new fact

@@ -33,6 +33,7 @@ class CellLink:
         self.has_ended = False  # the keeper has hung up, which it does once the cell's processes have gone
         self.is_writing = False
         self.says_quiet = False  # since its last write; `is_writing` holds until a pass has seen all of those
+        self.has_renamed = False
         self.spells = 0  # of writing
         self.sweeps_asked = self.sweeps_done = 0
         self.sent = self.applied = 0  # the numbers of the last masks
@@ -55,6 +56,8 @@ class CellLink:
             if word in ("writing", "quiet"):
                 self.is_writing, self.says_quiet = True, word == "quiet"
                 self.spells += word == "writing"
+            elif word == "renaming":
+                self.has_renamed = True
             elif word == "swept":
                 self.sweeps_done += 1
             elif word == "applied":

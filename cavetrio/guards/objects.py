@@ -10,7 +10,7 @@ import subprocess
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Self
+from typing import IO, Self
 
 from ..linux import landlock, prctl
 from ..policy import baseline
@@ -85,6 +85,11 @@ class ConfinedGit:
         self._closed.wait(_PATIENCE)
         self.process.kill()
 
+    @property
+    def stdout(self) -> IO[bytes]:
+        assert self.process.stdout
+        return self.process.stdout
+
     def __enter__(self) -> Self:
         return self
 
@@ -100,19 +105,18 @@ class Objects:
 
     def __init__(self, git: ConfinedGit) -> None:
         """`git` runs `cat-file --batch`."""
-        self._process, self._link = git.process, git.stdin
+        self._git = git
         self._trees: dict[str, dict[bytes, tuple[bytes, str]]] = {}
         self._commits: dict[str, tuple[str, list[str]]] = {}
 
     def read(self, name: str) -> tuple[bytes, bytes] | None:
         """Its kind and its contents."""
-        answers = self._process.stdout
-        assert answers
+        answers = self._git.stdout
         try:
-            self._link.send(name.encode() + b"\n", socket.MSG_NOSIGNAL)
+            self._git.stdin.send(name.encode() + b"\n", socket.MSG_NOSIGNAL)
             _, kind, size = answers.readline(_LONGEST_HEADER).split()
             if int(size) > LARGEST:
-                self._process.kill()
+                self._git.process.kill()
                 return None
             data = answers.read(int(size) + 1)[:-1]
         except ValueError:  # "NAME missing"

@@ -6,6 +6,7 @@ import os
 import re
 
 from . import files
+from .files import Contents
 from .walk import is_git_folder
 
 REPLAYS = ("rebase-merge", "sequencer")
@@ -33,4 +34,14 @@ def _is_harmless(path: str, line: re.Pattern[bytes]) -> bool:
     contents = files.read(path)
     return (
         contents is not None and not contents.is_link and all(map(line.fullmatch, contents.data.splitlines()))
+    )
+
+
+def without_commands(path: str) -> Contents | None:
+    """The harmless lines of a list of steps, so that the rebase can still be finished."""
+    contents, line = files.read(path), _HARMLESS_LINES.get(os.path.basename(path))
+    if not (contents and line) or contents.is_link or not path.endswith("-todo"):
+        return None
+    return contents._replace(
+        data=b"".join(each + b"\n" for each in contents.data.splitlines() if line.fullmatch(each))
     )

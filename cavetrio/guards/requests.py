@@ -33,6 +33,8 @@ def answer(index: Index, verb: Verb, written: str, written_source: str | None) -
     if source and (_mask_at(index, source) or source in index.masks["pinned"]):
         return Answer(None, source)
     mask = _mask_at(index, path)
+    if not index.trees[nearest(path, index.trees) or path] or (source and index.trees.get(source) is False):
+        return Answer(None, source if source in index.trees else path)  # a read grant inside the workspace
     try:
         if mask == "hidden":
             return Answer(None, path)

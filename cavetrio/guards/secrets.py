@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..wire.blueprint import Identity
 
 _CLAIM_SECONDS = 0.5  # in which the system call that a claim is for has begun
+_CLOSING_SECONDS = 0.02
 _MOST_CLAIMS = 64  # at one time; each holds a descriptor
 _STAYS_SECRET = "secret"
 # A setting that holds a login, unless its value comes from a variable; or a login or a token in an address.
@@ -41,7 +42,14 @@ class Claim:
         present, coming = self.name.status(), status_of(source) if source else None
         self._replaced = present.identity if present and source else None
         self.identity = coming.identity if coming else present.identity if present and not source else None
+        self.writers = 1  # the call's, that have yet to close it
+        self._all_closed: float | None = None
         self._before = None if source else self.name.read()
+
+    def note_closed(self) -> None:
+        self.writers -= 1
+        if self.writers <= 0:
+            self._all_closed = self._all_closed or time.monotonic()
 
     def advance(self, *, is_quiet: bool) -> bool:
         """Note the file as the call's own once it has been written. True when the claim is over."""
@@ -56,7 +64,9 @@ class Claim:
             ledger.note_contents(found.identity, "own", b"")
             return True
         if self.name.is_being_written():
-            return False
+            # If the call still has it open, the close was the user's. The kernel reports one a little early.
+            closed = self._all_closed
+            return closed is not None and (is_quiet or time.monotonic() > closed + _CLOSING_SECONDS)
         if (contents := self.name.read()) is None or contents == self._before:
             return has_expired
         ledger.note_contents(found.identity, "own", contents.data)
@@ -96,10 +106,17 @@ class Secrets:
     def claim(self, path: str, source: str | None) -> None:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # so will the call's own fail
             claim = Claim(path, source)
+            if (earlier := self._own_claims.get(claim.name.key)) and claim.name.is_being_written():
+                claim.writers += earlier.writers
             self._end_claim(claim.name.key)
             if len(self._own_claims) >= _MOST_CLAIMS:
                 self._end_claim(next(iter(self._own_claims)))
             _claims[claim.name.key] = self._own_claims[claim.name.key] = claim
+
+    def note_closed(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if claim := self._own_claims.get(entry.seen.key):
+                claim.note_closed()
 
     def _end_claim(self, key: Key) -> None:
         if claim := self._own_claims.pop(key, None):
@@ -135,17 +152,20 @@ class Secrets:
 
     def reconsider(self, top: str) -> None:
         """The user's commits have changed, in the work tree at `top`."""
-        self._changing |= {e for e, shown in self._verdicts.items() if not shown and e.path.startswith(top)}
+        inside = (entry for entry in self._verdicts if entry.path.startswith(top))
+        self._changing |= {e for e in inside if not self._verdicts[e] or e.seen.identity in self._shown}
 
     def search_history(self, *, between_calls: bool) -> bool:
-        """Judge the rest. True if any is now shown.
+        """Judge the rest. True if a verdict has changed.
 
         A file that the user may be halfway through saving waits for the next call.
         """
         entries, self._unsure = self._unsure, set()
         if between_calls:
             entries, self._changing = entries | self._changing, set()
+        before = {entry: self.is_shown(entry) for entry in entries}
         for entry in sorted(entries, key=lambda entry: entry.path):
+            self._shown.pop(entry.seen.identity, None)
             contents = None if entry.seen.is_folder else files.read(entry.path)
             if contents and not contents.data and not between_calls:
                 self._changing.add(entry)
@@ -153,12 +173,12 @@ class Secrets:
                 is_public = self._is_plainly_public(entry, by_a_call=False) or _has_no_login(
                     entry, contents.data
                 )
-                if is_public or self._history.is_tracked(entry.path, contents):
+                if not is_public and (is_public := self._history.is_tracked(entry.path, contents)):
                     self._shown[entry.seen.identity] = entry.path, hash(contents.data)
-                    self._decide(entry, True)
+                self._decide(entry, is_public)
             elif entry.seen.is_folder and not _is_in_a_home(entry):
                 self._decide(entry, self._history.is_tracked(entry.path, None))
-        return any(map(self.is_shown, entries))
+        return any(self.is_shown(entry) != was_shown for entry, was_shown in before.items())
 
     def forget_the_gone(self) -> None:
         """Only when no folder is moving, or a secret on its way would be forgotten."""

@@ -3,7 +3,8 @@
 A start-up file is either the user's or fresh. The user's is read-only, so any change to it is the user's too,
 but for those that are made here on a call's behalf. A fresh one has appeared while a call was writing. It has
 no mask, since that call may hold it open, so each version of it is judged, and set aside unless it is
-harmless.
+harmless. Between calls a fresh one becomes the user's if it stands for one of theirs. Otherwise it stays the
+calls' own, to move or remove, until the user changes it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..linux.pathnames import ancestors
+from ..linux.pathnames import ancestors, nearest
 from . import files, ledger, vetting
 from .entries import Entry, Key
 from .files import Contents, Name
@@ -27,6 +28,7 @@ _WRITING_SECONDS = 0.05  # for a file that is still open to be finished
 _SAVING_SECONDS = 0.2  # for an editor to put back a file that it has moved away
 # Whether one of these belongs to a repository depends on what lies beside it, so Git's own rule finds them.
 _BY_POSITION = re.compile(r"\.git/(modules|worktrees)/")
+_MARKS_A_CHECKOUT = re.compile(r"(.*)/\.git(/config)?", re.DOTALL)
 
 
 class Refusal(NamedTuple):
@@ -41,8 +43,13 @@ def moved_aside(path: str, reason: str, aside: str) -> Refusal:
 
 
 class _Fresh:
-    def __init__(self, accepted: Contents | None = None) -> None:
+    def __init__(
+        self, accepted: Contents | None = None, *, was_users: bool = False, is_own: bool = False
+    ) -> None:
         self.accepted = accepted  # the last version that was harmless, or the user's
+        self.was_users = was_users
+        self.is_own = is_own  # the ledger has it as a call's, so it stays fresh
+        self.is_version = False  # it was accepted because the user has had it there
         self.is_held = False  # a call can write it with no further system call that we would hear of
         self.unfinished_since: float | None = None
 
@@ -85,6 +92,11 @@ class StartupFiles:
         return bool(self._fresh)
 
     @property
+    def has_changes(self) -> bool:
+        """Whether calls have changed any since `adopt_the_fresh`."""
+        return not all(fresh.is_own for fresh in self._fresh.values())
+
+    @property
     def has_held(self) -> bool:
         return any(fresh.is_held for fresh in self._fresh.values())
 
@@ -101,9 +113,18 @@ class StartupFiles:
         new = []
         for key, entry in present.items():  # a folder comes before what is in it
             if key in self._fresh:
-                new += [entry] * (before.get(key) is not entry)
-            elif self._users.get(key, 0) > now or not is_suspect or self._is_in_a_masked_folder(entry):
+                if before.get(key) is not entry:
+                    self._fresh[key].is_own &= (
+                        key in before and before[key].seen.identity == entry.seen.identity
+                    )
+                    new.append(entry)
+            elif self._users.get(key, 0) > now or self._is_in_a_masked_folder(entry):
                 self._users[key] = math.inf
+            elif not is_suspect:
+                if own := _as_left_by_a_call(entry):
+                    self._fresh[key] = own
+                else:
+                    self._users[key] = math.inf
             else:
                 self._fresh[key] = _Fresh()
                 new.append(entry)
@@ -132,14 +153,20 @@ class StartupFiles:
 
     def adopt_the_fresh(self) -> None:
         """Once no call that may hold one is left."""
-        for key, fresh in self._fresh.items():
-            if entry := self._entries.get(key):
+        present = {self._entries[key].path: key for key in self._fresh.keys() & self._entries.keys()}
+        made = {path for path, key in present.items() if not self._fresh[key].was_users}
+        checkouts = {found[1] for found in map(_MARKS_A_CHECKOUT.fullmatch, made) if found}
+        fresh, self._fresh = self._fresh, {}
+        for path, key in present.items():
+            if path in made and (not fresh[key].is_version or nearest(path, checkouts)):
+                self._fresh[key] = fresh[key]
+                if not fresh[key].is_own:
+                    accepted, fresh[key].is_own = fresh[key].accepted, True
+                    ledger.note_contents(
+                        self._entries[key].seen.identity, "own", accepted.data if accepted else b""
+                    )
+            else:
                 self._users[key] = math.inf
-                if fresh.accepted and not (
-                    vetting.is_git_config(entry.path) or vetting.is_pointer(entry.path)
-                ):
-                    ledger.note_contents(entry.seen.identity, "own", fresh.accepted.data)
-        self._fresh.clear()
 
     def review(self, entries: Iterable[Entry] | None, *, is_last: bool) -> bool:
         """Judge these fresh entries, or all. True if one has been set aside, or has become the user's.
@@ -195,7 +222,10 @@ class StartupFiles:
         if is_empty and (is_open or not is_last):
             return False  # nothing has been written yet
         objection = "it has a second name" if is_linked else self._objection(path, contents, fresh.accepted)
+        if is_version := bool(objection and not is_linked and self._has_been_there(path, contents)):
+            objection = None
         if objection is None:
+            fresh.is_version, fresh.is_own = is_version, False
             fresh.accepted, fresh.unfinished_since = None if is_empty else contents, None
             return False
         fresh.unfinished_since = fresh.unfinished_since or now
@@ -208,7 +238,7 @@ class StartupFiles:
         folders = {each.path for each in self._entries.values() if each.seen.is_folder}
         with Name([path, *(each for each in ancestors(path) if each in folders)][-1]) as outermost:
             aside = name.set_aside(outermost)  # in such a folder, any name may be run
-        fresh.is_held, fresh.unfinished_since = False, None
+        fresh.is_held, fresh.is_own, fresh.unfinished_since = False, False, None
         self._report(moved_aside(path, objection, aside))
         if fresh.accepted:
             name.create(fresh.accepted)
@@ -222,22 +252,23 @@ class StartupFiles:
             objection = vetting.objection(path, contents.data, before and before.data, self._is_watched)
         if objection is None or (vetting.is_pointer(path) and not contents.is_link):
             return objection
-        return None if self._is_the_users(path, contents) else objection
+        return None if not contents.is_link and self._is_a_copy(path, contents) else objection
 
-    def _is_the_users(self, path: str, contents: Contents) -> bool:
-        """Whether the user has, or had, such a file by this name."""
-        folder, name = os.path.split(path)
-        above = files.identity_of(folder)
-        if above and ledger.has_contents(above, "stashed", _named(name, contents)):
-            return True
+    def _is_a_copy(self, path: str, contents: Contents) -> bool:
+        """Whether one of the user's has the same name and contents."""
+        name = os.path.basename(path)
         namesakes = (each for key, each in self._entries.items() if key[1] == name and key in self._users)
-        if not contents.is_link and any(
+        return any(
             (theirs := files.read(each.path)) and not theirs.is_link and theirs.data == contents.data
             for each in namesakes
             if each.path != path and each.scope.is_only_startup
-        ):
-            return True
-        return self._history.has_version(path, contents)
+        )
+
+    def _has_been_there(self, path: str, contents: Contents | None) -> bool:
+        """Whether the user has had these contents at this path, in a commit or before a call stashed them."""
+        if contents is None or (vetting.is_pointer(path) and not contents.is_link):
+            return False
+        return self._history.was_stashed(path, contents) or self._history.has_version(path, contents)
 
     def remove(self, entry: Entry) -> Refusal | None:
         """Remove one of the user's for a call, if nothing is lost by that."""
@@ -259,24 +290,22 @@ class StartupFiles:
         path, data = entry.path, contents.data
         if not contents.is_link and vetting.objection(path, data, None, self._is_watched) is None:
             return True
-        if ledger.has_contents(entry.seen.identity, "own", data):
+        if vetting.is_generated(path) or self._history.is_tracked(path, contents):
             return True
-        if not self._history.is_stored(path, contents):
-            return False
-        if not self._history.is_tracked(path, contents):
-            ledger.note_contents(entry.seen.key[0], "stashed", _named(entry.seen.key[1], contents))
-        return True
+        return self._history.stash(path, contents) or self._history.has_version(path, contents)
 
     def release(self, entry: Entry, contents: Contents | None) -> None:
         """Let a call write one of the user's. These contents come back if what it writes is set aside."""
         self._users.pop(entry.seen.key, None)
-        self._fresh[entry.seen.key] = _Fresh(contents)
+        self._fresh[entry.seen.key] = _Fresh(contents, was_users=True)
 
     def check_replacement(self, path: str, source: str) -> tuple[Contents | None, Refusal | None]:
         """What a call would rename to `path`, and why it may not."""
         contents = files.read(source)
         objection = self._objection(path, contents, files.read(path))
-        return contents, Refusal(path, _on_the_host(objection)) if objection else None
+        if objection is None or self._has_been_there(path, contents):
+            return contents, None
+        return contents, Refusal(path, _on_the_host(objection))
 
     def replace(self, entry: Entry, source: str) -> Refusal | None:
         """Rename `source` over one of the user's for a call, as Git does to save its settings."""
@@ -299,5 +328,10 @@ def _on_the_host(reason: str) -> str:
     return f"{reason}. Make that change on the host"
 
 
-def _named(name: str, contents: Contents) -> bytes:
-    return b"%b\0%d\0%b" % (os.fsencode(name), contents.is_link, contents.data)
+def _as_left_by_a_call(entry: Entry) -> _Fresh | None:
+    """If a call of an earlier sandbox made it, and nobody has changed it since."""
+    if not ledger.facts(entry.seen.identity):
+        return None
+    contents = None if entry.seen.is_folder else files.read(entry.path)
+    is_own = ledger.has_contents(entry.seen.identity, "own", contents.data if contents else b"")
+    return _Fresh(contents, is_own=True) if is_own and (contents or entry.seen.is_folder) else None

@@ -33,7 +33,12 @@ def is_pointer(path: str) -> bool:
 
 def is_rewritten_in_place(path: str) -> bool:
     """Whether everyday tools write it without removing it first, and mostly with harmless contents."""
-    return path.endswith("/.vscode/settings.json") or os.path.dirname(path).endswith("/_")
+    return path.endswith(("/.vscode/settings.json", "/.git")) or is_generated(path)
+
+
+def is_generated(path: str) -> bool:
+    """Whether it is one of husky's stubs, which each `npm install` writes again."""
+    return os.path.dirname(path).endswith("/_")
 
 
 def may_be_commondir(path: str) -> bool:

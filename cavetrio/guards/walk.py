@@ -98,6 +98,7 @@ class Walk:
         self.polled: set[Entry] = set()  # folders that deliver no events
         self.changed = True  # set when marks may have changed; the reader clears it
         self.modified: set[Entry] = set()  # marked files that have been written to; likewise
+        self.closed: set[Entry] = set()  # those of them that a writer has closed; likewise
         self.newly_hidden: list[Entry] = []  # likewise
         self.touched = {
             EVERYWHERE
@@ -201,6 +202,7 @@ class Walk:
             self._revisit(listener, os.path.join(listener.path, name))
         else:
             self.modified.add(listener)
+            self.closed.update([listener] if mask & inotify.CLOSE_WRITE else ())
 
     def _access_changed(self, entry: Entry) -> bool:
         """Whether a change of mode can matter. It may have been undone, after stopping a walk beneath."""

@@ -2,6 +2,7 @@
 
 the keeper says
 ("writing",)                        before the cell's first write in a while
+("renaming",)                       before the first rename among those writes
 ("quiet",)                          once all of those writes are over
 ("asks", id, verb, path, source)    before a write that may concern a guarded path
 ("refused", path)                   of a hidden file that a process has tried to read
@@ -61,13 +62,15 @@ class GuardLink:
         self._link = link
         self._cell = cell
         self._apply = apply
-        self._trees = tuple(path + "/" for path, mode in binds_of(blueprint, view).items() if mode == "write")
+        binds = binds_of(blueprint, view)
+        self._trees = tuple(path + "/" for path in binds if binds[path] == "write")
+        self._read_grants = [path for path in binds if binds[path] == "read" and path.startswith(self._trees)]
         self._secret_words = blueprint["secret_words"]
         self._note_masks(view["masks"])
         self._lock = _thread.allocate_lock()  # held while a write is let through, and during a sweep
         # The threads whose writes may not be over, with the CPU time that the last sweep found.
         self._writers: dict[int, bytes | None] = {}
-        self._is_writing = self._has_just_written = self._is_closed = False
+        self._is_writing = self._is_renaming = self._has_just_written = self._is_closed = False
         self._asked: dict[int, tuple[Notification, Callable[[], object]]] = {}
         self._closed = _thread.allocate_lock()  # the thread waits for `close` before it lets go of the link
         self._closed.acquire()
@@ -77,8 +80,9 @@ class GuardLink:
 
     def _note_masks(self, masks: Masks) -> None:
         self._hidden = masks["hidden"]
-        self._covered = {*masks["hidden"], *masks["read_only"]}
-        self._pinned = masks["pinned"]
+        self._covered = {*masks["hidden"], *masks["read_only"], *self._read_grants}
+        # By name as well, since a folder may have moved a moment before the masks have followed it.
+        self._names = {path.rpartition("/")[2] for path in (*self._covered, *masks["pinned"])}
 
     def screen(self, call: Notification, name: str, carry_on: Callable[[], object]) -> None:
         """Run `carry_on`, which answers the call, once the guard knows what it must of it."""
@@ -90,6 +94,9 @@ class GuardLink:
             return
         with self._lock:
             self._note_writer(call.thread)
+            if verb == "rename" and not self._is_renaming:
+                self._announce("renaming")
+                self._is_renaming = True
             if question := self._question(call, name, verb):
                 self._asked[number := next(self._ids)] = call, carry_on
                 if self._tell("asks", number, *question):
@@ -99,11 +106,14 @@ class GuardLink:
 
     def _note_writer(self, thread: int) -> None:
         if not self._is_writing:
-            if self._is_closed or not self._tell("writing"):
-                raise OSError(errno.EIO, "the guard has gone")
-            self._is_writing = True
+            self._announce("writing")
+            self._is_writing, self._is_renaming = True, False
             os.eventfd_write(self._alarm, 1)
         self._writers[thread], self._has_just_written = None, True
+
+    def _announce(self, word: str) -> None:
+        if self._is_closed or not self._tell(word):
+            raise OSError(errno.EIO, "the guard has gone")
 
     def _question(self, call: Notification, name: str, verb: Verb) -> tuple[Verb, str, str | None] | None:
         """What to ask the guard, if anything. No promise rests on it, as the call's memory may change."""
@@ -120,7 +130,7 @@ class GuardLink:
     def _concerns(self, verb: Verb, path: str) -> bool:
         if not (path + "/").startswith(self._trees):
             return False
-        if path in self._pinned or nearest(path, self._covered):
+        if path.rpartition("/")[2] in self._names or nearest(path, self._covered):
             return True
         if verb == "remove":
             return False

@@ -38,8 +38,8 @@ ENV_FILES = {
     ".env": "an application's keys",
     ".env[._-]*": "the same for one stage, as in .env.local",
     "*.env": "the same, as in production.env",
-    "*.env~": "an editor's copy of one",
-    "#*.env*#": "an editor's copy of one",
+    **dict.fromkeys(("*.env~", "#*.env*#", "*.env.sw?", "*.env.save", ".env *"), "an editor's copy of one"),
+    **dict.fromkeys(("*.env.bak", "*.env.backup", "*.env.old", "*.env.orig"), "a backup of one"),
     ".env/*": "the same, kept in a folder",
 }
 

@@ -13,6 +13,7 @@ from .syscall_table import GROUPS, Call
 
 _FIRST_ABI_WITH_SIGNAL_SCOPE = 6
 _RLIMIT_LOCKS = 10
+_AT_FDCWD = -100
 _WRITING_FLAGS = 0o103  # O_WRONLY, O_RDWR, O_CREAT
 _F_SETOWN, _F_SETOWN_EX = 8, 15
 _PR_SET_DUMPABLE = 4
@@ -95,6 +96,8 @@ _WRITES = {
     "open": (_keeper(Condition(1, "!=", 0, _WRITING_FLAGS)),),
     "openat": (_keeper(Condition(2, "!=", 0, _WRITING_FLAGS)),),
     **_each(" ".join(["creat", *(call.name for call in GROUPS["@file-names"])]), _keeper()),
+    # Not from a folder's descriptor, as `rm -r` does it. A removal can leave nothing that has to be judged.
+    "unlinkat": (_keeper(_is(0, _AT_FDCWD)),),
 }
 
 

@@ -47,7 +47,10 @@ def test_a_clone_or_copy_can_be_moved_and_removed_by_the_next_call(project):
         "git clone -q . clone; git init -q new; git worktree add -q tree other; git -C new config user.name x"
     )
     project.works(f'mkdir in; {shutil.which("perl")} -e \'rename("new", "in/new") or die\'; rm -rf clone in')
-    project.works("git worktree remove tree")
+    project.works(
+        "git worktree remove tree; mkdir copy; cp -r .git .vscode copy; mkdir bare; cp -r .vscode bare"
+    )
+    project.works("rm -rf copy bare")
     assert not any(map(project.has, ("clone", "in", "tree", ".git/worktrees")))
 
 
@@ -58,6 +61,8 @@ def test_submodules(project):
     project.works(
         f"git submodule -q deinit --all; {git} submodule -q update --init; git -C vendor/hooks branch config"
     )
+    project.host("git -C vendor/hooks config core.pager less; echo >> vendor/hooks/.git")
+    project.works("git mv vendor/hooks moved; git -C moved status -s; git mv moved vendor/hooks")
     inner = Project(project.box, project.top / "vendor/hooks")
     assert inner.works("git commit -q --allow-empty -m Inner; git log -1 --format=%s") == "Inner\n"
     done = inner.call("git config core.fsmonitor x")

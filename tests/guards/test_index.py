@@ -14,7 +14,8 @@ import pytest
 
 from cavetrio.errors import CallRefused
 from cavetrio.guards import masks as masks_module
-from cavetrio.guards.index import Calls, Index
+from cavetrio.guards.calls import Calls
+from cavetrio.guards.index import Index
 from cavetrio.guards.walk import Abandoned, Trees
 from cavetrio.linux import inotify
 from cavetrio.policy.guards import compile_guards
@@ -383,7 +384,8 @@ SCRIPT = """
 import os, subprocess, sys
 from cavetrio.policy.guards import compile_guards
 from cavetrio.policy.model import Rules
-from cavetrio.guards.index import Calls, Index
+from cavetrio.guards.calls import Calls
+from cavetrio.guards.index import Index
 from cavetrio.guards.walk import Trees
 os.chdir(sys.argv[1])
 index = Index(compile_guards(Rules(), protected=(), spared=()), Trees({sys.argv[1]: True}), (), Calls())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 
 import pytest
@@ -249,3 +250,38 @@ def test_a_read_grant_is_guarded_live_beside_each_workspace_and_walked_once(proj
         names = [f"{data}/plain", f"{data}/.env", f"{data}/deep/linked", str(key), "app.txt"]
         assert session.exec(READABLE.format(names)).value == [f"{data}/plain", "app.txt"]
     assert listed.count(data.stat().st_ino) == 1
+
+
+def test_a_secret_is_not_shown_for_being_in_a_stash_or_an_undone_commit(project):
+    project.host(
+        f"echo {SECRET} > .env.prod; echo {SECRET} >> tests/.env.test; git stash -qu; git stash apply -q"
+    )
+    assert project.call("cat .env.prod tests/.env.test app.txt").stdout == b"one\n"
+    project.host("git add .env.prod; git commit -qm Mistake")
+    assert project.works("cat .env.prod") == f"{SECRET}\n"
+    project.host("git reset -q HEAD~")
+    assert project.call("cat .env.prod app.txt").stdout == b"one\n"
+
+
+def test_what_the_user_adds_to_a_file_that_a_step_holds_open_is_hidden(project):
+    with project.box.session(workspace=project.top) as session:
+        session.exec("file = open('own.env', 'w'); file.write('A=1')")
+        session.exec("import os; file.write('B=2'); file.flush(); os.system('echo C=3 >> own.env')")
+        assert session.exec(READABLE.format(["own.env"])).value == ["own.env"]
+        project.host(f"echo {SECRET} >> own.env")
+        assert session.exec(READABLE.format(["own.env", "app.txt"])).value == ["app.txt"]
+    assert project.call("cat own.env app.txt").stdout == b"one\n"
+
+
+def test_a_call_makes_and_removes_a_virtual_environment_named_like_a_secret(project):
+    project.host("rm .env")
+    project.works(f"{sys.executable} -m venv --without-pip .env")
+    project.works(".env/bin/python -c pass; rm -r .env")
+
+
+def test_a_file_that_is_granted_for_reading_names_itself_when_it_refuses_a_change(project):
+    with open_sandbox_sync(
+        policy={"extends": "coding", "filesystem": {"read": [f"{project.top}/.env"]}}
+    ) as box:
+        done = Project(box, project.top).call("cat .env; sed -i s/h/H/ .env 2>&- || rm -f .env 2>&- || true")
+    assert (done.stdout, project.refused(done)) == (SECRET.encode(), [".env"])

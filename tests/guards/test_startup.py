@@ -7,7 +7,7 @@ import pytest
 
 from cavetrio import open_sandbox_sync
 from tests.guards.projects import GIT_ENVIRONMENT, Project, let_writes_end, until, wait_for
-from tests.support import cli, eventually, write_files
+from tests.support import LEVEL, cli, eventually, write_files
 
 PAYLOAD = "printf '#!/bin/sh\\ntouch {top}/ran\\n' > payload; chmod +x payload"
 SUBMODULE = "git init -q sub; git -C sub commit -q --allow-empty -m Sub; git add sub"
@@ -47,7 +47,10 @@ TRICKS = {
     ),
     "a new configuration": ("", f"cp .git/config old; rm .git/config; (cat old; {MONITOR}) > .git/config"),
     "a hook": ("", "cp payload .git/hooks/pre-commit"),
-    "a new folder of hooks": ("", "rm -r .git/hooks; mkdir h; cp payload h/pre-commit; mv h .git/hooks"),
+    "a new folder of hooks": (
+        "",
+        "rm .git/hooks/*; rmdir .git/hooks; mkdir h; cp payload h/pre-commit; mv h .git/hooks",
+    ),
     "a symlink to hooks": (
         "rm -r .git/hooks",
         "ln -s ../h .git/hooks; sleep 0.2; mkdir h; cp payload h/pre-commit",
@@ -94,7 +97,10 @@ def test_the_users_git_runs_nothing_of_a_calls(project, trick, is_confined):
     done = project.call(line) if is_confined else project.host(line, check=False)
     project.host("set +e; git status; git commit -a --allow-empty -m Next", check=False)
     assert project.has("ran") != is_confined
-    assert not is_confined or done.denials
+    is_no_name = (
+        LEVEL == "landlock" and ".cavetrio-" in line
+    )  # there, no call can use a scratch folder's name
+    assert not is_confined or done.denials or is_no_name
 
 
 @pytest.mark.parametrize(
@@ -205,6 +211,10 @@ def test_the_users_uncommitted_version_is_never_lost_and_can_be_stashed(project)
     assert (done.exit_code, project.refused(done)) == (0, [".vscode/tasks.json"])
     assert project.works("git stash -q; cat .vscode/tasks.json") == "main's tasks\n"
     assert project.works("git stash pop -q; cat .vscode/tasks.json") == "mine\n"
+    write_files(project.top, {"a/.vscode/settings.json": '{"git.path": "mine"}'})
+    project.works("git stash -qu; git stash pop -q")
+    done = project.call("git clean -qfd || git reset -q --hard")
+    assert project.refused(done) == ["a/.vscode/settings.json", ".vscode/tasks.json"]
 
 
 def test_husky_installs_again_but_its_stubs_cannot_change(project):
@@ -213,6 +223,7 @@ def test_husky_installs_again_but_its_stubs_cannot_change(project):
     project.works(
         "git config core.hooksPath .husky/_; echo helper > .husky/_/h; echo stub > .husky/_/pre-commit"
     )
+    project.works("rm .husky/_/h; echo helper > .husky/_/h")
     assert project.refused(project.call("echo other > .husky/_/h")) == [".husky/_/h"]
     assert project.refused(project.call(": > .husky/_/h")) == [".husky/_/h"]
     assert project.text(".husky/_/h") == "helper\n"
@@ -255,7 +266,7 @@ def test_an_unfinished_rebase_keeps_no_command_for_the_user_to_continue(project,
     done = project.call(f"{line} || true")
     assert project.refused(done) == [".git/rebase-merge/git-rebase-todo"] * (not is_kept)
     continued = project.host("touch ready; git rebase --continue", check=False)
-    assert (continued.returncode == 0, project.has("ran")) == (is_kept, False)
+    assert (continued.returncode, project.has("ran"), project.has(".git/rebase-merge")) == (0, False, False)
 
 
 def test_a_file_that_the_users_commands_only_mention_stays_writable(project):
@@ -275,3 +286,17 @@ def test_nor_does_making_it_too_deep_to_watch(project):
     deep = "/".join("d" * 140)
     done = project.call(f"mkdir -p {deep} && echo x > {deep}/.envrc; mkdir -p e/e; echo x > e/e/plain")
     assert done.denials and not project.has(f"{deep}/.envrc")
+
+
+def test_what_the_user_pulls_while_a_call_writes_stays(project):
+    project.host("git clone -q --bare . .git/up.git; git remote add origin .git/up.git; git fetch -q")
+    project.host(
+        "git clone -q .git/up.git $HOME/$$; cd $HOME/$$; "
+        "mkdir a; echo a > a/.envrc; git add a; git commit -qm A; git push -q"
+    )
+    line = "echo begun; while [ ! -e pulled ]; do date > log; done"
+    with project.box.stream_run(["sh", "-c", line], workspace=project.top) as events:
+        wait_for(events, "begun")
+        project.host("git pull -q origin main; sleep 0.2; touch pulled")
+        assert list(events)[-1].data.denials == ()
+    assert project.text("a/.envrc") == "a\n"

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 import cavetrio
-from cavetrio.guards.index import Calls, Index
+from cavetrio.guards.calls import Calls
+from cavetrio.guards.index import Index
 from cavetrio.guards.walk import Trees
 from cavetrio.keeper.with_landlock import places, scratch
 from cavetrio.keeper.with_landlock.territory import Territory
