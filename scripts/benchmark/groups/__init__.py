@@ -2,11 +2,12 @@
 
 from .calls import calls, interfaces, levels, mcp, sessions
 from .commands import cancelling, commands, jobs
+from .everyday import everyday
 from .network import network
 from .payloads import payloads
 from .resting import memory, opening, policies
 from .wide import wide
 
-_USUAL = calls, commands, sessions, interfaces, levels, mcp, cancelling, jobs, network, payloads
+_USUAL = calls, commands, sessions, interfaces, levels, mcp, cancelling, jobs, everyday, network, payloads
 USUAL = {group.__name__: group for group in (*_USUAL, opening, policies, memory)}
 GROUPS = {**USUAL, "wide": wide}
