@@ -325,7 +325,7 @@ class Guard(Calls):
         is_first = any(not wait.number for wait in due)
         has_ended = any(not wait.is_start for wait in due)
         is_last = bool(quiet or has_ended) and all(link in quiet or link.has_ended for link in writers)
-        recheck = began >= self._next_recheck or is_first
+        recheck = began >= self._next_recheck or is_first or (index.is_polled and bool(questions))
         self._catch_up(between_calls=is_first, is_last=is_last, recheck=recheck)
         if has_ended:
             index.set_aside_replays()
@@ -379,7 +379,7 @@ class Guard(Calls):
         if refused:
             link.refuse("write", refused, hint)
         else:
-            self._catch_up()
+            self._catch_up(recheck=self._index.is_polled)
             link.send_masks(self._number, self.masks)
         link.send("answer", number, error)
 

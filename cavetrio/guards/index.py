@@ -81,11 +81,11 @@ class Index:
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._backlog) or (
-            self.walk is not None
-            and (self.walk.changed or self.walk.watcher.lost)
-            and not self.walk.watcher.exhausted
-        )
+        """Whether another pass is due at once."""
+        if self.walk is None:
+            return False
+        watcher = self.walk.watcher
+        return bool(self._backlog) or self.walk.changed or (watcher.lost and not watcher.exhausted)
 
     @property
     def needs_recheck(self) -> bool:
@@ -94,18 +94,12 @@ class Index:
 
     def is_current(self) -> bool:
         """Whether a call could start with `masks`. It does not block."""
-        is_pending = (
-            self._backlog or self._outdated or self._locked or self._is_dirty or self.startup.has_missing
-        )
-        if (
-            self.walk is None
-            or is_pending
-            or self.walk.changed
-            or self.walk.touched
-            or not self.secrets.is_settled
-        ):
+        walk = self.walk
+        if walk is None or walk.changed or walk.touched or self._is_dirty or self._backlog:
             return False
-        return self.walk.is_current()
+        if self._outdated or self._locked or self.startup.has_missing or not self.secrets.is_settled:
+            return False
+        return walk.is_current()
 
     def close(self) -> None:
         self.history.close()

@@ -32,7 +32,10 @@ def _path(subject: Identity) -> str:
 def facts(subject: Identity) -> list[str]:
     """The oldest first."""
     lines: list[str] = []
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), open(_path(subject)) as file:
+    with (
+        suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+        open(_path(subject), errors="replace") as file,
+    ):
         lines = file.read().splitlines()
     return lines + _unwritten.get(subject, [])
 

@@ -27,14 +27,12 @@ class Answer(NamedTuple):
 def answer(index: Index, verb: Verb, written: str, written_source: str | None) -> Answer:
     """The paths are the call's own word. Nothing is done here that it could not have asked for truthfully."""
     path = os.path.realpath(written) if verb == "write" else _real_name(written)
-    source = written_source and _real_name(written_source)
+    source = _real_name(written_source) if written_source else None
     if not index.is_writable(path) or (verb in ("make", "link") and os.path.lexists(path)):
         return Answer()
     if source and (_mask_at(index, source) or source in index.masks["pinned"]):
         return Answer(None, source)
     mask = _mask_at(index, path)
-    if not index.trees[nearest(path, index.trees) or path] or (source and index.trees.get(source) is False):
-        return Answer(None, source if source in index.trees else path)  # a read grant inside the workspace
     try:
         if mask == "hidden":
             return Answer(None, path)
@@ -53,11 +51,20 @@ def _real_name(path: str) -> str:
 
 
 def _mask_at(index: Index, path: str) -> str | None:
-    masks = index.masks
+    masks, tree = index.masks, nearest(path, index.trees)
+    if tree and not index.trees[tree] and not nearest(path, masks["hidden"]):
+        return "read_only"  # a read grant, which may lie inside the workspace
     if nearest(path, masks["hidden"]):
         return "hidden"
     frozen = nearest(path, masks["read_only"])
     return "read_only" if frozen and len(nearest(path, masks["writable"]) or "") < len(frozen) else None
+
+
+def _can_move(index: Index, source: str) -> bool:
+    """Whether the call could read and remove this file itself. By name, since a mask may be on its way."""
+    scope = index.guards.scope_at(source, False)
+    is_guarded = scope.has_stronger_rule or scope.denies_beneath
+    return index.is_writable(source) and source not in index.trees and not is_guarded
 
 
 def _answer_for_masked(index: Index, verb: Verb, path: str, source: str | None) -> Answer:
@@ -80,12 +87,7 @@ def _answer_for_masked(index: Index, verb: Verb, path: str, source: str | None) 
         return Answer(0)
     if verb == "remove":
         return _done(index.startup.remove(entry))
-    if (
-        verb == "rename"
-        and source
-        and index.is_writable(os.path.dirname(source))
-        and source not in index.trees
-    ):
+    if verb == "rename" and source and _can_move(index, source):
         return _done(index.startup.replace(entry, source))
     if verb == "write" and vetting.is_rewritten_in_place(path) and (contents := files.read(path)):
         index.startup.release(entry, contents)
@@ -114,7 +116,7 @@ def _answer_for_unmasked(index: Index, verb: Verb, path: str, source: str | None
     if scope.is_startup and path.endswith(".git/commondir"):
         return Answer(errno.EROFS, path)
     is_saving_settings = scope.is_startup and verb == "rename" and vetting.is_git_config(path)
-    if is_saving_settings and source and index.is_writable(source) and files.read(source):
+    if is_saving_settings and source and _can_move(index, source) and files.read(source):
         _, refusal = index.startup.check_replacement(path, source)
         return _done(refusal) if refusal else Answer()
     return Answer()

@@ -191,8 +191,8 @@ class StartupFiles:
 
     def _review_one(self, entry: Entry, is_last: bool) -> bool:
         try:
-            with Name(entry.path) as name:
-                return name.key == entry.seen.key and self._judge(entry.path, name, is_last)
+            with _name_of(entry) as name:
+                return self._judge(entry.path, name, is_last)
         except OSError as error:
             if files.is_shortage(error):
                 raise
@@ -272,7 +272,7 @@ class StartupFiles:
 
     def remove(self, entry: Entry) -> Refusal | None:
         """Remove one of the user's for a call, if nothing is lost by that."""
-        with Name(entry.path) as name:
+        with _name_of(entry) as name:
             if entry.seen.is_folder:
                 name.remove(is_folder=True)
                 self.release(entry, None)
@@ -312,7 +312,7 @@ class StartupFiles:
         contents, refusal = self.check_replacement(entry.path, source)
         if refusal or not contents:
             return refusal
-        with Name(entry.path) as name, Name(source) as old:
+        with _name_of(entry) as name, Name(source) as old:
             before = name.read()
             if not before or before.is_link or contents.is_link:
                 return Refusal(entry.path, _on_the_host(vetting.UNKNOWN))
@@ -322,6 +322,14 @@ class StartupFiles:
             name.overwrite(contents.data)
             old.remove()
         return None
+
+
+def _name_of(entry: Entry) -> Name:
+    """Raises FileNotFoundError if another folder has taken the place of the entry's."""
+    if (name := Name(entry.path)).key != entry.seen.key:
+        name.close()
+        raise FileNotFoundError(errno.ENOENT, "its folder has moved")
+    return name
 
 
 def _on_the_host(reason: str) -> str:

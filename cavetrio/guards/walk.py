@@ -200,7 +200,7 @@ class Walk:
                 self.redo(listener)
         elif listener.listed:
             self._revisit(listener, os.path.join(listener.path, name))
-        else:
+        elif listener in self.marks:
             self.modified.add(listener)
             self.closed.update([listener] if mask & inotify.CLOSE_WRITE else ())
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from cavetrio import open_sandbox_sync
-from tests.guards.projects import GIT_ENVIRONMENT, Project, let_writes_end, until, wait_for
+from cavetrio.linux import inotify
+from tests.guards.projects import GIT_ENVIRONMENT, Project, let_writes_end, make_project, until, wait_for
 from tests.support import LEVEL, cli, eventually, write_files
 
 PAYLOAD = "printf '#!/bin/sh\\ntouch {top}/ran\\n' > payload; chmod +x payload"
@@ -300,3 +301,33 @@ def test_what_the_user_pulls_while_a_call_writes_stays(project):
         project.host("git pull -q origin main; sleep 0.2; touch pulled")
         assert list(events)[-1].data.denials == ()
     assert project.text("a/.envrc") == "a\n"
+
+
+def test_the_host_moves_nothing_for_a_call_that_the_call_could_not(project):
+    write_files(project.top, dict.fromkeys(["fixed/settings", "own", ".env.local"], "[user]\nname = moved\n"))
+    with open_sandbox_sync(
+        policy={"extends": "coding", "filesystem": {"read": [f"{project.top}/fixed"]}}
+    ) as box:
+        rename = "perl -e 'rename(shift, \".git/config\") or exit 1'"
+        inside = Project(box, project.top)
+        assert inside.refused(inside.call(f"{rename} fixed/settings || {rename} .env.local")) == [
+            "fixed/settings",
+            ".env.local",
+        ]
+        assert "moved" not in project.text(".git/config") and project.has("fixed/settings")
+        inside.works(f"{rename} own")
+    assert "moved" in project.text(".git/config") and not project.has("own")
+
+
+def test_without_events_the_folders_are_polled(base, top, monkeypatch):
+    monkeypatch.setattr(inotify, "_delivers_events", lambda path: False)
+    monkeypatch.setattr(inotify.Watcher, "_receive", lambda *_: None)
+    with open_sandbox_sync(policy="coding") as box:
+        project = Project(box, make_project(top))
+        project.works("git switch -q other; git remote add a /a; echo own > own.env; sleep 0.2; cat own.env")
+        line = f"echo x > .bashrc; echo begun; {until('saved')}; while cat .env.local > /dev/null; do :; done"
+        with box.stream_run(["sh", "-c", line], workspace=top, timeout=60) as events:
+            wait_for(events, "begun")
+            eventually(lambda: not project.has(".bashrc"))
+            project.host("echo secret > .env.local; touch saved")
+            assert list(events)[-1].data.exit_code == 0
