@@ -190,7 +190,9 @@ class Savepoint:
                     await self._restart(transcript, obstacle if obstacle in ("pool", "fork") else "gone")
                 elif await self._wake(copy, transcript):
                     self.aftermath = step_endings.killed(
-                        was_interrupted=was_interrupted, has_closed_files=bool(self._report.get("closed"))
+                        was_interrupted=was_interrupted,
+                        has_closed_files=bool(self._report.get("closed")),
+                        has_cut=bool(self._report.get("cut")),
                     )
                 else:
                     await self._kill_all(spare_copy=False)

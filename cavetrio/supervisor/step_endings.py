@@ -18,7 +18,9 @@ _OBSTACLES = {  # why the sleeping copy cannot stand in for the worker
     "files": "a file that the session has open for writing is locked, mapped or changed",
     "processes": "processes from earlier steps were running",
     "threads": "threads from earlier steps were running",
-    "pool": "no state can be saved once a native thread pool, such as polars's, has started",
+    "children": "a process from an earlier step had not been waited for",
+    "pipes": "pipes or connections from earlier steps were open",
+    "pool": "no state can be saved beside a native thread pool, such as that of polars or DuckDB",
     "fork": "there was no room for the process that holds the saved state",
     "gone": "the saved state had been given up to make room in limits.memory, or was killed",
     "stale": "the saved state could not be resumed safely, as when a library holds a file locked or mapped",
@@ -36,10 +38,11 @@ def interrupted(obstacle: object) -> str:
     )
 
 
-def killed(*, was_interrupted: bool, has_closed_files: bool) -> str:
+def killed(*, was_interrupted: bool, has_closed_files: bool, has_cut: bool) -> str:
     before = "An interrupt did not stop the step, so it was killed with all threads and processes. "
-    after = " Files and databases that were open for writing have been closed: open them again."
-    return (before if was_interrupted else "") + ROLLED_BACK + (after if has_closed_files else "")
+    files = " Files and databases that were open for writing have been closed: open them again."
+    pipes = " Child processes have ended, and pipes and connections were cut: what was unread is lost."
+    return before * was_interrupted + ROLLED_BACK + files * has_closed_files + pipes * has_cut
 
 
 def restarted(obstacle: object) -> str:

@@ -67,7 +67,7 @@ class Libraries:
     def adopt(self) -> None:
         """In a new worker, make what the libraries hold its own."""
         if self._pools is not None:
-            pools.restart_after_fork(self._pools)
+            pools.restart_after_fork(self._pools, {})
         self._reseed()
 
     def _reseed(self) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import _thread
 import os
 import sys
+import time
+from collections.abc import Collection
 from contextlib import suppress
 
 from ..linux.processes import read_proc
 
 _FATAL = ("polars", "rayon", "tokio", "async-executor")  # pools that are known to hang a fork
 _IDLE = ("polars-ooc", "jemalloc_bg")  # cleaners that nothing waits for
+_SETTLING = 0.25  # seconds for a thread that has left Python to end
 _EXITING = 4  # PF_EXITING
 _OMP_PAUSE_SOFT = 1
 
@@ -31,11 +34,38 @@ def native_threads() -> dict[str, str]:
     found = {}
     for thread in set(threads) - of_python:
         with suppress(OSError):  # it has just ended
-            head, _, fields = read_proc(f"/proc/self/task/{thread}/stat").rpartition(b")")
-            name = head.partition(b"(")[2].decode(errors="replace")
-            if not (name.startswith(_IDLE) or int(fields.split()[6]) & _EXITING):
+            name, fields = _read_stat(thread)
+            if not (name.startswith(_IDLE) or int(fields[6]) & _EXITING):
                 found[thread] = name
     return found
+
+
+def lasting_threads(threads: Collection[str]) -> set[str]:
+    """Those of these native threads that stay. One of Python's looks native while it starts or ends."""
+    deadline = time.monotonic() + _SETTLING
+    while (left := native_threads().keys() & threads) and not any(map(_is_asleep, left)):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.001)
+    return left
+
+
+def _is_asleep(thread: str) -> bool:
+    try:
+        return _read_stat(thread)[1][0] == b"S"
+    except OSError:
+        return False
+
+
+def _read_stat(thread: str) -> tuple[str, list[bytes]]:
+    """The thread's name, and the fields after it."""
+    head, _, fields = read_proc(f"/proc/self/task/{thread}/stat").rpartition(b")")
+    return head.partition(b"(")[2].decode(errors="replace"), fields.split()
+
+
+def restart_themselves() -> bool:
+    """Whether threads with no telling name can be taken for Arrow's, which start again in a fork."""
+    return "pyarrow" in sys.modules and "duckdb" not in sys.modules
 
 
 def hangs_a_fork(name: str) -> bool:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
 from ..wire.objects import loaded_class
 
 _KILLED = -9
+_LOST_WORK = "its thread or process was killed with a step, or was started by a preloaded module"
 _LOKY = ("loky", "joblib.externals.loky")
 _TRACKERS = ("multiprocessing.resource_tracker", *(f"{each}.backend.resource_tracker" for each in _LOKY))
 
@@ -24,24 +25,25 @@ def _kinds() -> tuple[Any, ...]:
         loaded_class("concurrent.futures.process", "ProcessPoolExecutor"),
         loaded_class("multiprocessing.pool", "Pool"),
         loaded_class("subprocess", "Popen"),
+        loaded_class("concurrent.futures.thread", "_WorkItem"),
     )
 
 
 def find_pools() -> list[Any]:
-    """Single child processes too."""
+    """Single child processes too, and the work that executors' threads have been given."""
     kinds = _kinds()
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)] if any(kinds) else []
 
 
-def restart_after_fork(pools: Iterable[Any]) -> None:
-    """In a process that has none of its parent's threads and children."""
+def restart_after_fork(pools: Collection[Any], exit_codes: Mapping[int, int]) -> None:
+    """In a process that has none of its parent's threads and children. `exit_codes` are by pid."""
     if process := sys.modules.get("multiprocessing.process"):
         process._children.clear()
     for name in _LOKY:
         if loky := sys.modules.get(f"{name}.reusable_executor"):
             loky._executor = None  # type: ignore[attr-defined]
     _forget_helpers(all_are_gone=True)
-    threads, processes, pool_kind, child = _kinds()
+    threads, processes, pool_kind, child, work = _kinds()
     for pool in pools:
         with suppress(Exception):  # it was never fully made, or there is no room for its workers
             if isinstance(pool, threads):
@@ -52,7 +54,12 @@ def restart_after_fork(pools: Iterable[Any]) -> None:
             elif isinstance(pool, pool_kind):
                 _restart_pool(pool)
             elif isinstance(pool, child) and pool.returncode is None:
-                pool.returncode = _KILLED  # or it would pass for a success
+                pool.returncode = exit_codes.get(pool.pid, _KILLED)  # or it would pass for a success
+    # Last, as a future's callbacks may use the pools.
+    for future in [each.future for each in pools if isinstance(each, work)]:
+        future._condition._at_fork_reinit()
+        if not future.done():
+            future.set_exception(RuntimeError(_LOST_WORK))
 
 
 def restart_after_interrupt(stopped: Collection[Any]) -> None:
@@ -62,7 +69,7 @@ def restart_after_interrupt(stopped: Collection[Any]) -> None:
         if loky and getattr(loky._executor, "_executor_manager_thread", None) in stopped:
             loky._executor = None  # type: ignore[attr-defined]
     _forget_helpers(all_are_gone=False)
-    _, processes, pool_kind, _ = _kinds()
+    _, processes, pool_kind, *_ = _kinds()
     for pool in find_pools():
         with suppress(Exception):  # as above
             if isinstance(pool, processes) and (pool._executor_manager_thread in stopped or pool._broken):
@@ -85,11 +92,19 @@ def _restart_executor(executor: Any) -> None:
     )
     for future in unfinished:
         if not future.done():
-            future.set_exception(RuntimeError("its process was killed with a step"))
+            future.set_exception(RuntimeError(_LOST_WORK))
 
 
 def _restart_pool(pool: Any) -> None:
     module = sys.modules["multiprocessing.pool"]
+    for result in list(pool._cache.values()):
+        if isinstance(result, module.ApplyResult):
+            result._success, result._value = False, RuntimeError(_LOST_WORK)
+            result._event.set()
+        else:  # an iterator of `imap`
+            result._items.append((False, RuntimeError(_LOST_WORK)))
+            result._length = result._index
+    pool._cache.clear()
     if pool._state != module.RUN:
         return
     pool._terminate.cancel()  # it would wait for locks that the dead hold

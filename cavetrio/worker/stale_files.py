@@ -1,7 +1,8 @@
 """Keeps a session's sleeping copy from writing through what it remembers of a file that has since changed.
 
 A file is stale for the copy if it is open for writing and has changed, if the worker held a lock on it, which
-a fork does not inherit, or if it is mapped for writing, as no time stamp then shows a change.
+a fork does not inherit, or if it is mapped for writing, as no time stamp then shows a change. A text
+file that is only appended to has no position to get wrong, and stays open.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 
 from ..linux.processes import Descriptor, read_proc
 from ..wire.objects import loaded_class
+from .log_files import detach_log_files
 from .open_files import is_writable
 
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
@@ -92,7 +94,10 @@ class WrittenFiles:
     def close_stale(self) -> list[str]:
         """In the copy, as it takes over. Nothing is written or removed. Returns the files' paths."""
         mappings, indexes = _writable_mappings(), self._outdated_indexes()
-        changed = {*self._changed().values(), *(each.path for each in mappings)}
+        files = self._changed()
+        for descriptor in _resume_appending(files.keys() - self._locked):
+            del files[descriptor], self._before[descriptor]
+        changed = {*files.values(), *(each.path for each in mappings)}
         # A database goes with its journal, whose name starts with its own.
         stale = {
             descriptor: path
@@ -104,8 +109,34 @@ class WrittenFiles:
             database._index = None  # which is how it knows that it is closed
         if paths:
             locked = {stale[each] for each in stale if each in self._locked or _holds_flock(each)}
+            logs = detach_log_files(stale)
+            reopened = {stale[each.fileno()] for each in logs}
             _close(stale, mappings, paths, locked)
+            paths -= reopened
         return sorted({*paths, *(os.fsdecode(each._datfile) for each in indexes)})
+
+
+def _resume_appending(descriptors: Collection[int]) -> set[int]:
+    """Returns those that are text files open for appending, whose buffers it empties.
+
+    What was in a buffer at the fork was the killed worker's to write. A binary file may be a compressor's.
+    """
+    resumed = set()
+    for text in _instances(io.TextIOWrapper) if descriptors else ():
+        with suppress(ValueError, OSError):  # it is closed, or its file has been moved or removed
+            if not (type(text.buffer) is io.BufferedWriter and type(raw := text.buffer.raw) is io.FileIO):
+                continue
+            descriptor = raw.fileno()
+            appends = descriptor in descriptors and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+            if appends and os.path.samestat(os.stat(raw.name), os.fstat(descriptor)):
+                text.buffer.__init__(raw)  # which also frees its lock
+                with Descriptor(os.dup(descriptor)) as file, open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+                    text.flush()
+                    os.dup2(file, descriptor, inheritable=False)
+                text.buffer.seek(0, os.SEEK_END)
+                resumed.add(descriptor)
+    return resumed
 
 
 def _close(stale: dict[int, str], mappings: list[_Mapping], paths: set[str], locked: set[str]) -> None:

@@ -387,7 +387,7 @@ class Echo(socketserver.StreamRequestHandler):
             self.wfile.write(line)
 
 
-def test_a_connection_lasts_across_steps_but_not_across_a_rollback():
+def test_a_connection_lasts_across_steps_but_not_across_a_kill():
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Echo) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         policy = {"network": {"allow": [f"127.0.0.1:{server.server_address[1]}"]}}
@@ -396,7 +396,9 @@ def test_a_connection_lasts_across_steps_but_not_across_a_rollback():
             with cavetrio.open_sandbox_sync(policy=policy) as box, box.session() as python:
                 python.exec(connect)
                 assert python.exec("link.send(b'one\\n'); link.recv(9).decode()").value == "one\n"
-                cancel(python, "link.send(b'stale\\n')")
+                cancel(python, "link.send(b'kept\\n')")
+                assert python.exec("link.recv(9).decode()").value == "kept\n"
+                assert "were cut" in failure(python, "link.send(b'stale\\n'); import os; os._exit(1)").hint
                 assert python.exec("link.recv(9).decode()").value == ""
                 assert python.exec(f"{connect}; link.send(b'two\\n'); link.recv(9).decode()").value == "two\n"
         finally:

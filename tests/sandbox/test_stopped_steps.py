@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import cavetrio
+from cavetrio.supervisor.step_endings import ROLLED_BACK
 from cavetrio.wire.layout import SAVED_STATE
 from tests.sandbox.steps import HANG, cancel, failure, step
 from tests.support import eventually, running
@@ -138,6 +139,102 @@ def test_nothing_is_written_through_what_a_killed_step_made_stale(python, openin
     assert type(error) is cavetrio.ToolFailed and error.result.files == {}
     result = python.exec("import gc; del f; gc.collect(); other.write('open'); x")
     assert (result.value, result.files) == (1, {"other": b"open"})
+
+
+CHILD = "import os, subprocess; child = subprocess.Popen(['sh', '-c', 'echo hi; exit 3'], stdout={})"
+UNTIL_IT_ENDS = "os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)"
+QUEUE = (
+    "import multiprocessing as m; q = m.Queue(); p = m.Process(target=q.put, args=[7]); p.start(); p.join()"
+)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (
+            f"{CHILD.format(-1)}; {UNTIL_IT_ENDS}",
+            "child.communicate()[0].decode(), child.poll()",
+            ["hi\n", 3],
+        ),
+        (f"{CHILD.format(-1)}; child.wait()", "child.stdout.read().decode()", "hi\n"),
+        (f"{CHILD.format(-3)}; {UNTIL_IT_ENDS}", "child.wait()", 3),
+        (QUEUE, "q.get(timeout=10)", 7),
+        ("import socket; a, b = socket.socketpair(); a.send(b'hi')", "b.recv(9).decode()", "hi"),
+    ],
+)
+def test_what_waits_to_be_read_outlasts_a_timeout(python, before, after, expected):
+    python.exec(before)
+    assert "interrupted rather" in failure(python, HANG, timeout=0.2).hint
+    assert python.exec(after).value == expected
+
+
+def test_a_kill_tells_once_of_what_it_cut_and_keeps_the_exit_codes(python):
+    python.exec(f"{CHILD.format(-1)}; {UNTIL_IT_ENDS}; first = child; {CHILD.format(-1)}; {UNTIL_IT_ENDS}")
+    python.exec("out = os.dup(1)")
+    assert "were cut" in kill(python).hint
+    assert python.exec("first.wait(), child.wait()").value == [3, 3]
+    assert failure(python, HANG, timeout=0.2).hint.endswith(ROLLED_BACK)
+    assert python.exec("os.write(out, b'still')").stdout == b"still"
+
+
+@pytest.mark.parametrize("read", [0, 5])
+def test_the_listing_of_a_folder_rolls_back(python, read):
+    python.exec("import os\nfor n in range(2000): os.mkdir(f'folder {n}')")
+    python.exec(f"entries = os.scandir(); seen = [next(entries) for _ in range({read})]")
+    cancel(python, "list(entries)")
+    assert python.exec("len({each.name for each in [*seen, *entries]})").value == 2000
+
+
+@pytest.mark.parametrize(
+    ("pool", "work", "wait"),
+    [
+        ("futures.ThreadPoolExecutor", "pool.submit(time.sleep, 60)", "each.result(10)"),
+        ("futures.ProcessPoolExecutor", "pool.submit(time.sleep, 60)", "each.result(10)"),
+        ("Pool", "pool.map_async(time.sleep, [60])", "each.get(10)"),
+        ("ThreadPool", "pool.imap(time.sleep, [60])", "each.next(10)"),
+    ],
+)
+def test_work_that_a_kill_took_from_a_pool_raises(python, pool, work, wait):
+    python.exec("import time; from concurrent import futures; from multiprocessing.pool import *")
+    python.exec(f"pool = {pool}(1); running, waiting = {work}, {work}")
+    kill(python)
+    for name in ("running", "waiting"):
+        assert "killed with a step" in failure(python, f"each = {name}; {wait}").message
+
+
+@pytest.mark.parametrize(
+    ("opening", "write"),
+    [
+        ("logging.basicConfig(filename='log', format='%(message)s')", "logging.error('{}')"),
+        ("logging.basicConfig(filename='log', filemode='w', format='%(message)s')", "logging.error('{}')"),
+        ("log = open('log', 'a')", "print('{}', file=log, flush=True)"),
+    ],
+)
+def test_a_log_goes_on_after_a_kill(python, opening, write):
+    python.exec(f"import logging; {opening}; {write.format('one')}")
+    assert "closed" not in kill(python, write.format("two")).hint
+    result = python.exec(write.format("three"))
+    assert (result.files, result.stderr) == ({"log": b"one\ntwo\nthree\n"}, b"")
+
+
+def test_a_log_that_a_killed_step_removed_is_closed(python):
+    python.exec("import os; log = open('log', 'a')")
+    assert "have been closed" in kill(python, "os.remove('log')").hint
+
+
+DUCKDB = "import duckdb; db = duckdb.connect(config={'threads': 3})"
+UNKNOWN_POOL = "from ctypes import *; c = CDLL(None); c.pthread_create(byref(c_ulong()), None, c.pause, None)"
+
+
+@pytest.mark.parametrize("pool", [DUCKDB, UNKNOWN_POOL])
+def test_native_threads_that_cannot_be_resumed_get_a_new_interpreter(python, pool):
+    python.exec(f"{pool}; x = 1")
+    assert "interrupted rather" in failure(python, HANG, timeout=0.2).hint
+    assert python.exec("x").value == 1
+    assert "new interpreter" in kill(python).hint
+    python.exec(f"{DUCKDB}; x = 2")
+    python.exec("db.close()")
+    assert "as they were" in kill(python).hint and python.exec("x").value == 2
 
 
 def test_a_database_that_cannot_be_reset_gets_a_new_interpreter(python):
