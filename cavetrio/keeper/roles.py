@@ -16,10 +16,15 @@ if TYPE_CHECKING:
     from .tree import Process
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
-# The numbers of write, writev, sendfile, sendto, recvfrom, sendmsg and recvmsg.
+_IS_ARM = os.uname().machine == "aarch64"
+# The numbers of read, write, readv, writev, sendfile, connect, sendto, recvfrom, sendmsg, recvmsg and splice.
 _TRANSFERS = (
-    (64, 66, 71, 206, 207, 211, 212) if os.uname().machine == "aarch64" else (1, 20, 40, 44, 45, 46, 47)
+    (63, 64, 65, 66, 71, 203, 206, 207, 211, 212, 76)
+    if _IS_ARM
+    else (0, 1, 19, 20, 40, 42, 44, 45, 46, 47, 275)
 )
+_POLLS = (22, 72, 73, 441) if _IS_ARM else (7, 23, 232, 270, 271, 281, 441)  # each kind of poll and select
+_MOST_DESCRIPTORS = 256  # that are looked at in one process
 
 
 def find_worker(tree: list[Process], restored: int | None) -> Process | None:
@@ -52,26 +57,45 @@ def from_earlier_steps(
 
 
 def waits_for_host(tree: list[Process], worker: Process) -> bool:
-    """Whether a thread is blocked on the worker's channel, stdout or stderr, which the host serves."""
+    """Whether a thread is blocked on what the host serves: the channel, a standard stream or the network.
+
+    A wrong yes gains the work little, as the supervisor gives back no more time than its own stall took.
+    """
     try:
-        served = {_target_of(worker.folder, descriptor) for descriptor in (1, 2, CHANNEL)} - {None}
-        return any(_blocked_on(process) & served for process in tree if process.is_live)
+        stdin, *others = (_target_of(worker.folder, descriptor) for descriptor in (0, 1, 2, CHANNEL))
+        inputs = {stdin} if stdin and stdin.startswith("pipe:") else set()
+        served = inputs | set(filter(None, others))
+        return any(_is_blocked(process, served, inputs) for process in tree if process.is_live)
     except PermissionError:
         return True  # it is then frozen rather than killed, and the supervisor looks for itself
 
 
-def _blocked_on(process: Process) -> set[str | None]:
-    targets = set()
+def _is_blocked(process: Process, served: set[str], inputs: set[str]) -> bool:
+    """What a poll waits for cannot be seen, so there it is enough to hold a connection or one of `inputs`."""
+    polls = False
     try:
         threads = os.listdir(f"/proc/{process.pid}/task") if process.threads > 1 else [str(process.pid)]
         for thread in threads:
             folder = f"/proc/{process.pid}/task/{thread}"
             number, *arguments = read_proc(folder + "/syscall").split()
-            if number.isdigit() and int(number) in _TRANSFERS:
-                targets.add(_target_of(folder, int(arguments[0], 16)))
+            call = int(number) if number.isdigit() else None
+            if call in _TRANSFERS and _leads_to_host(folder, int(arguments[0], 16), served):
+                return True
+            polls |= call in _POLLS
+        held = os.listdir(process.folder + "/fd")[:_MOST_DESCRIPTORS] if polls else []
+        return any(_leads_to_host(process.folder, int(each), inputs) for each in held)
     except (FileNotFoundError, ProcessLookupError):
-        pass  # it has just ended
-    return targets
+        return False  # it has just ended
+
+
+def _leads_to_host(folder: str, descriptor: int, served: set[str]) -> bool:
+    target = _target_of(folder, descriptor) or ""
+    if target in served or not target.startswith("socket:"):
+        return target in served
+    try:
+        return os.getxattr(f"{folder}/fd/{descriptor}", "system.sockprotoname").startswith((b"TCP", b"UDP"))
+    except OSError:
+        return False  # it has just been closed
 
 
 def _target_of(folder: str, descriptor: int) -> str | None:

@@ -25,6 +25,7 @@ from .threads import in_thread
 from .transcript import Stream, Transcript
 
 _MESSAGES_AT_A_TIME = 1000  # more than the cell's link holds, yet a flood cannot keep us from the deadline
+_HEARTBEAT = 0.1  # seconds between the signs of life that show when a stall of the host began
 _ENVELOPE = 1 << 17  # a failure's report always fits, however low the message limit
 # The frames that end a job: before the worker has said that the user's function has started, and after.
 _REPLIES = {
@@ -119,8 +120,7 @@ class Exchange:
         """Until the job is over or its time is up. Time that it spent waiting for a stalled host is added."""
         self._deadline = deadline
         while not self.is_over:
-            with trio.move_on_after(max(self._deadline - time.monotonic(), 0)):
-                await self._serve()
+            await self._serve()
             if self.is_over or (lost := self._look_at_deadline()) <= 0:
                 return
             self._deadline, self._blocked_since = time.monotonic() + lost, None
@@ -129,17 +129,21 @@ class Exchange:
     async def _serve(self) -> None:
         listener = None if self._is_interrupted else self._job.listener
         while not self.is_over:
-            await trio.lowlevel.wait_readable(self._cell.events.fileno())
+            with trio.move_on_after(min(self._time_left(), _HEARTBEAT)):
+                await trio.lowlevel.wait_readable(self._cell.events.fileno())
             if (now := time.monotonic()) >= self._deadline:
                 return
             self._last_served = now
             self.pump()
             if listener and self._transcript.undelivered and not self.is_over:
-                try:
+                with trio.move_on_after(self._time_left()) as reading:
                     await listener()
-                except trio.Cancelled:
+                if reading.cancelled_caught:
                     self._last_served = time.monotonic()  # waiting for a slow reader is no stall
-                    raise
+                    return
+
+    def _time_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
 
     def _look_at_deadline(self) -> float:
         """Take what came in time, as the cell has let nothing run since. Returns the seconds owed to it."""

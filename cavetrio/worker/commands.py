@@ -65,6 +65,8 @@ def _run(request: dict[str, Any], descriptors: list[int], environment: Environme
     except OSError as error:
         reason, cause = _explain(program, error)
         return refusal(reason, f"{os.fsdecode(program)!r} cannot be started: {cause}")
+    for stdin in descriptors:
+        os.dup2(stdin, 0)  # so that the cell can tell when the command waits for the host to fill it
     packets.close_all(descriptors)
     return _wait_for(command)
 

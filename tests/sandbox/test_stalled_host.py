@@ -1,6 +1,7 @@
 """A host that is too busy to read a result changes nothing about how the work ended."""
 
 import ctypes
+import socket
 import threading
 import time
 
@@ -21,17 +22,17 @@ def hold_the_gil():
     ctypes.PyDLL(None).usleep(int((LIMIT + 0.5) * 1e6))
 
 
-def start(box, python, kind, code, marker):
+def start(box, python, kind, code, marker, **arguments):
     """`code` runs once the host has had time to see a process named `marker`, and to stall."""
     code = f"import ctypes, os, time; ctypes.CDLL(None).prctl(15, b'{marker}'); time.sleep(0.3)\n{code}"
     if kind == "tool":
         return snippet(box, code, timeout=LIMIT)
     if kind == "step":
         return python.exec(f"{code}\nresult", timeout=LIMIT)
-    return box.run(["python", "-Sc", code], timeout=LIMIT)
+    return box.run(["python", "-Sc", code], timeout=LIMIT, **arguments)
 
 
-def while_stalled(run_async, entry, kind, code, marker):
+def while_stalled(run_async, entry, kind, code, marker, policy=POLICY, **arguments):
     """The result or the error, and the session's `result` afterwards."""
 
     async def stall():
@@ -40,12 +41,12 @@ def while_stalled(run_async, entry, kind, code, marker):
         hold_the_gil()
 
     async def main():
-        async with cavetrio.open_sandbox(entry, policy=POLICY) as box, box.session() as python:
+        async with cavetrio.open_sandbox(entry, policy=policy) as box, box.session() as python:
             await python.exec("result = 'before'")
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(stall)
                 try:
-                    outcome = await start(box, python, kind, code, marker)
+                    outcome = await start(box, python, kind, code, marker, **arguments)
                 except cavetrio.SandboxError as error:
                     outcome = error
             return outcome, (await python.exec("result")).value
@@ -72,6 +73,54 @@ def test_waiting_for_the_host_to_read_does_not_count(
     assert len(result.stdout) == printed + 1 and (kind == "command" or len(result.value) == returned)
 
 
+@pytest.mark.parametrize("wait", ["", "select.select([0], [], []) and"])
+@pytest.mark.parametrize("run_async", ["trio"], indirect=True)
+def test_waiting_for_the_host_to_feed_stdin_does_not_count(run_async, snippet_entry, marker, wait):
+    code = f"import select; print(sum(iter(lambda: {wait} len(os.read(0, 1 << 16)), 0)))"
+    result, _ = while_stalled(run_async, snippet_entry, "command", code, marker, stdin=bytes(LARGE))
+    assert int(result.stdout) == LARGE
+
+
+@pytest.mark.parametrize(("kind", "timeout"), [("tool", None), ("step", 20), ("command", 20)])
+@pytest.mark.parametrize("run_async", ["trio"], indirect=True)
+def test_waiting_for_the_proxy_does_not_count(run_async, snippet_entry, marker, kind, timeout):
+    def answer():
+        with server.accept()[0] as link:
+            link.sendall(link.recv(9))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(30)
+        (thread := threading.Thread(target=answer, daemon=True)).start()
+        policy = POLICY | {"network": {"allow": [f"127.0.0.1:{server.getsockname()[1]}"]}}
+        code = f"import socket; link = socket.create_connection({server.getsockname()}, {timeout})\n"
+        code += "link.send(b'hi\\n'); result = print(link.recv(9).decode(), end='')"
+        result, _ = while_stalled(run_async, snippet_entry, kind, code, marker, policy)
+        assert result.stdout == b"hi\n"
+        thread.join()
+
+
+@pytest.mark.parametrize("run_async", ["trio"], indirect=True)
+def test_p9_work_that_only_seems_to_wait_gets_no_more_than_the_stall_took(run_async):
+    """The host stalls for the last half second of three, and the work needs two and a half more."""
+    code = "import socket, select; idle = socket.socket(); select.select([], [], [], 5.5); result = 1"
+
+    async def stall():
+        await anyio.sleep(2.5)
+        ctypes.PyDLL(None).usleep(1_000_000)
+
+    async def main():
+        async with (
+            cavetrio.open_sandbox() as box,
+            box.session() as python,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(stall)
+            with pytest.raises(cavetrio.LimitExceeded, match="within 3s"):
+                await python.exec(code, timeout=3)
+
+    run_async(main)
+
+
 FORGED = frame(b'{"type":"value","value":1,"text":null,"displays":[],"cut":[]}')
 
 
@@ -80,6 +129,7 @@ FORGED = frame(b'{"type":"value","value":1,"text":null,"displays":[],"cut":[]}')
     [
         *((kind, f"time.sleep({LIMIT}); result = 1") for kind in KINDS),
         ("tool", f"print('x' * {LARGE}); time.sleep({LIMIT + 0.3}); result = 1"),
+        ("step", f"import asyncio; await asyncio.sleep({LIMIT}); result = 1"),
         ("tool", f"os.write(3, {FORGED!r}); time.sleep(60)"),
         ("step", f"os.write(3, {FORGED!r}); time.sleep(60)"),
     ],
