@@ -8,6 +8,7 @@ import signal
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CallRefused, LimitExceeded, SandboxError, ToolFailed, WorkerFailed
+from ..policy.hints import is_rule
 from . import denials
 from .result import Result, Usage
 
@@ -55,6 +56,10 @@ _IMPORT_HINTS = {  # by the exception's type
     "ThreadPoolStarted": (
         "Each worker is a fork, which would wait for those threads for ever. Take the module out of "
         "sources.preload and name only the library there, or move that work into a function."
+    ),
+    "FileLeftOpen": (
+        "Calls share no open file, so they could not use it. Open it inside the tool or in a module that is "
+        "not in sources.preload. A database that is only read can be opened read-only."
     ),
     "KeyError": "If that is an environment variable, set it in the policy's env. The host's stay outside.",
 }
@@ -120,11 +125,15 @@ def conclude(
     error.result = result
     if refused and not isinstance(error, LimitExceeded):
         lines = (
-            f"The policy refused {each.kind} {each.target!r}. To allow it: {each.hint}"
-            for each in refused[-5:]
+            f"The policy refused {each.kind} {each.target!r}. {as_advice(each.hint)}" for each in refused[-5:]
         )
         error.hint = "\n".join(lines)
     raise error
+
+
+def as_advice(hint: str) -> str:
+    """A denial's hint, to follow a sentence."""
+    return f"To allow it: {hint}" if is_rule(hint) else hint[:1].upper() + hint[1:]
 
 
 def _judge(job: Job, exchange: Exchange | None, parts: dict[str, Any]) -> SandboxError | None:

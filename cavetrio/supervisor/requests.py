@@ -12,6 +12,7 @@ from ..policy.access import explain_exec, explain_path, explain_workspace, is_sc
 from ..policy.hints import propose
 from ..policy.plan import Plan
 from ..wire import codec, layout
+from .endings import as_advice
 from .result import Tool
 
 PathLike = str | os.PathLike[str]
@@ -71,7 +72,7 @@ def check_effect(tool: Tool, plan: Plan) -> None:
         raise CallRefused(
             "cave_sandbox_side_effect_denied",
             message,
-            f"To allow it: {hint}",
+            as_advice(hint),
         )
 
 
@@ -211,7 +212,7 @@ def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan) -> str | 
     if not is_scratch(path) and not (verdict := explain_path(plan, "read", path, workspace)).allowed:
         message = f"cwd={given!r} is refused: {verdict.reason}"
         raise CallRefused(
-            "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. To allow it: {verdict.hint}"
+            "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. {as_advice(verdict.hint)}"
         )
     return given
 
@@ -232,5 +233,5 @@ def check_command(command: Sequence[PathLike], plan: Plan) -> list[bytes]:
         verdict = explain_exec(plan, program)
         if verdict.hint:
             message = f"{program!r} is refused: {verdict.reason}"
-            raise CallRefused("cave_sandbox_program_denied", message, f"To allow it: {verdict.hint}")
+            raise CallRefused("cave_sandbox_program_denied", message, as_advice(verdict.hint))
     return arguments

@@ -7,11 +7,11 @@ from ..errors import LimitExceeded, SandboxError, ToolFailed, WorkerFailed
 _LOST = "cave_sandbox_session_lost"
 ROLLED_BACK = "The variables are as they were before this step; files keep its changes."
 _KEPT = "The session goes on, with whatever the step did before it failed."
+_NO_KEYBOARD = f"A step has no keyboard for input(): put values in the code, or in files=. {_KEPT}"
 _HINTS = {  # by the exception's type
     "SyntaxError": "Correct the code. The session goes on.",
     "IndentationError": "Correct the code. The session goes on.",
     "SystemExit": f"Exiting ends only the step. {_KEPT}",
-    "EOFError": f"A step has no keyboard for input(): put values in the code, or in files=. {_KEPT}",
     "ModuleNotFoundError": f"Only the host's installed libraries and the workspace can be imported. {_KEPT}",
 }
 _OBSTACLES = {  # why the sleeping copy cannot stand in for the worker
@@ -60,9 +60,9 @@ def aftermath_of(error: SandboxError) -> str:
 def reword(error: SandboxError, ending: SandboxError | None, aftermath: str) -> SandboxError:
     """`ending` is the session's own, if it has ended."""
     if isinstance(error, ToolFailed):
-        if not (error.result and error.result.denials) and "ToolError" in error.hint:
-            error.hint = _KEPT
-        error.hint = _HINTS.get(error.exception_type, error.hint)
+        if not (error.result and error.result.denials):
+            error.hint = _KEPT if "ToolError" in error.hint else f"{error.hint} {_KEPT}"
+        error.hint = _NO_KEYBOARD if _wanted_keyboard(error) else _HINTS.get(error.exception_type, error.hint)
     elif error.code == "cave_sandbox_closed":
         error.message = ending.message if ending and ending.code == error.code else error.message
     elif ending and ending.code == _LOST:
@@ -70,6 +70,12 @@ def reword(error: SandboxError, ending: SandboxError | None, aftermath: str) -> 
     elif isinstance(error, LimitExceeded | WorkerFailed):
         error.hint = f"{error.hint.replace('one call', 'one step')}\n{aftermath}".rstrip()
     return error
+
+
+def _wanted_keyboard(error: ToolFailed) -> bool:
+    """An archive or a pickle that ends too soon raises EOFError too."""
+    is_asking = error.message.endswith("EOF when reading a line") or '/getpass.py"' in error.traceback
+    return error.exception_type == "EOFError" and is_asking
 
 
 def lost(cause: str) -> SandboxError:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import _locale
 import io
 import os
+import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from .channel import refusal
@@ -37,9 +39,16 @@ _THREAD_POOLS = ("libgomp", "libomp", "libiomp", "openblas", "libmkl", "libblis"
 _OF_NATIVE_LIBRARIES = {  # by the start of the variable's name: parts of the libraries' file names
     ("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "GOTO_", "MKL_", "BLIS_"): _THREAD_POOLS,
     ("NPY_",): ("_multiarray_umath",),
-    ("ARROW_",): ("libarrow",),
+    ("ARROW_", "JE_ARROW_", "MIMALLOC_"): ("libarrow",),
+    ("_RJEM_",): ("polars",),
     ("OPENSSL_CONF", "OPENSSL_MODULES"): ("libcrypto",),
 }
+_PACKAGES = {
+    "tf": "tensorflow",
+    "pytorch": "torch",
+    "opencv": "cv2",
+    "xla": "jaxlib",
+}  # by a variable's prefix
 # Libraries look at these as they load, but also whenever it matters.
 _READ_AGAIN = {"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "PWD", "LANGUAGE"}
 
@@ -51,6 +60,19 @@ class _Refused(Exception):
 class Environment:
     def __init__(self) -> None:
         self._readers: dict[str, str] = {}  # by variable, a module that read it while the template loaded
+        self._native_code: dict[
+            str, set[str]
+        ] = {}  # paths, by the first word of a package's or library's name
+
+    def note_native_code(self) -> None:
+        """Once the template has loaded. Nothing shows which variables such code has read."""
+        for name, module in list(sys.modules.items()):
+            path = vars(module).get("__file__") if type(module) is ModuleType else None  # not a lazy one
+            if str(path).endswith(".so") and name.partition(".")[0] not in sys.stdlib_module_names:
+                self._native_code.setdefault(_first_word(name), set()).add(str(path))
+        for path in loaded_libraries(".so") if self._native_code else ():
+            if (name := os.path.basename(path)).startswith("lib"):
+                self._native_code.setdefault(_first_word(name.removeprefix("lib")), set()).add(path)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -104,6 +126,24 @@ class Environment:
                 raise _Refused(
                     f"{os.path.basename(min(loaded))} read it when it was loaded, ahead of all calls"
                 )
+        word = _first_word(name)
+        for path in self._native_code.get(_PACKAGES.get(word, word), ()) if "_" in name else ():
+            if name not in credentials and _mentions(path, name):
+                raise _Refused(f"{os.path.basename(path)} reads it, and was loaded ahead of all calls")
+
+
+def _first_word(name: str) -> str:
+    return re.split("[-_.]", name.lstrip("_"))[0].lower()
+
+
+def _mentions(path: str, name: str) -> bool:
+    import mmap
+
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
+            return code.find(os.fsencode(name)) >= 0
+    except (OSError, ValueError):
+        return True
 
 
 def _set_locale(_: str) -> None:

@@ -18,6 +18,7 @@ from ..wire.objects import loaded_class
 from . import pools
 from .environment import Environment
 from .failures import describe_failure
+from .preloaded_files import PreloadedFiles
 from .preloading import preload
 from .shutdown import forget_template_hooks
 
@@ -30,6 +31,7 @@ class Libraries:
         self._program = program
         self.entry = program["entry"]
         self.environment = Environment()
+        self._files = PreloadedFiles()
         self._generators: list[Any] = []
         self._pools: list[Any] | None = None
 
@@ -40,6 +42,7 @@ class Libraries:
                 return failure
         # Libraries leave idle threads, and a worker that is forked beside them works all the same.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="cavetrio[.]worker[.]")
+        self.environment.note_native_code()
         self._generators = _find_generators()
         self._pools = pools.find_pools() if _thread._count() else None
         forget_template_hooks()
@@ -52,6 +55,7 @@ class Libraries:
                 import_module(name)
             except BaseException:
                 continue  # the user's own import will raise it again, where it may be expected
+        self._files.note(None)
         staged = set(program["code"])
         _serve_compiled_sources(program.pop("code"))  # type: ignore[misc]
         sys.path[:0] = program["import_paths"]
@@ -60,12 +64,14 @@ class Libraries:
         for name in program["preload"]:
             try:
                 preload(name, staged)
+                self._files.note(name)
             except BaseException as error:
                 return codec.encode(describe_failure("import_failed", error))
         return None
 
     def adopt(self) -> None:
         """In a new worker, make what the libraries hold its own."""
+        self._files.reopen()
         if self._pools is not None:
             pools.restart_after_fork(self._pools, {})
         self._reseed()

@@ -57,7 +57,7 @@ class WrittenFiles:
             for descriptor, status in descriptors.items()
             if stat.S_ISREG(status.st_mode) and is_writable(descriptor)
         }
-        self._locked = set(filter(_is_locked, self._before))
+        self._locked = set(filter(is_locked, self._before))
         if not _HAS_FINE_STAMPS and any(each.st_ctime_ns == self._time for each in self._before.values()):
             time.sleep(time.clock_getres(_COARSE_CLOCK))  # or the next step's change could have this stamp
 
@@ -263,7 +263,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _is_locked(descriptor: int) -> bool:
+def is_locked(descriptor: int) -> bool:
     """Asked on behalf of the open file, so that the process's own record locks count as another's."""
     try:
         answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _WHOLE_FILE)

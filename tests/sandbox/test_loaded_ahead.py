@@ -1,5 +1,8 @@
 """Workers are forks of an interpreter that has already started, and has loaded libraries."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 import cavetrio
@@ -116,3 +119,74 @@ def test_a_preloaded_module_whose_threads_a_fork_would_miss_is_refused(tmp_path,
     files = {"tools.py": SNIPPET_TOOL, "early.py": early}
     with pytest.raises(WorkerFailed, match=r"(?s)'early' starts native threads.*sources\.preload"):
         open_with(tmp_path, files, extends="data", sources={"preload": ["early"]}).close()
+
+
+def test_a_variable_that_loaded_native_code_reads_is_refused(tmp_path):
+    code, env = "import polars; result = polars.thread_pool_size()", {"POLARS_MAX_THREADS": "7"}
+    with open_with(
+        tmp_path, {"tools.py": SNIPPET_TOOL}, extends="data", sources={"preload": ["polars"]}
+    ) as box:
+        with pytest.raises(CallRefused, match=r"POLARS_MAX_THREADS.*polars.*loaded ahead"):
+            snippet(box, code, env=env)
+        with pytest.raises(CallRefused, match="POLARS_MAX_THREADS"), box.session(env=env):
+            pass
+        assert (
+            snippet(box, "import os; result = os.getenv('POLARS_MINE')", env={"POLARS_MINE": "1"}).value
+            == "1"
+        )
+    with open_with(tmp_path, {}, sources={"preload": {"only": []}}) as box:
+        assert snippet(box, code, env=env).value == 7
+
+
+@pytest.fixture
+def granted(tmp_path):
+    """Opens a sandbox whose preloaded module has a FOLDER with a table and a database in it."""
+    folder = write_files(tmp_path / "data", {"rows": "head\n" + "row\n" * 10_000})
+    with closing(sqlite3.connect(folder / "db")) as db:
+        db.executescript("create table t (n); insert into t values (7)")
+
+    def open_sandbox(early):
+        early = f"import ctypes, logging, mmap, sqlite3; FOLDER = {str(folder)!r}\n{early}"
+        policy = {"sources": {"preload": ["early"]}, "filesystem": {"write": [str(folder)]}}
+        return open_with(tmp_path / "app", {"tools.py": SNIPPET_TOOL, "early.py": early}, **policy)
+
+    return open_sandbox
+
+
+@pytest.mark.parametrize(
+    ("early", "use", "expected"),
+    [
+        ("f = open(FOLDER + '/rows'); f.readline()", "len(f.read())", 40_000),
+        ("f = open(FOLDER + '/rows'); m = mmap.mmap(f.fileno(), 0, prot=1)", "m.size()", 40_005),
+        ("f = open('/dev/urandom', 'rb')", "len(f.read(8))", 8),
+        (
+            "db = sqlite3.connect(f'file:{FOLDER}/db?mode=ro', uri=True)",
+            "[*db.execute('select * from t')]",
+            [[7]],
+        ),
+        ("call = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 7)", "call()", 7),
+        ("cycle = [open(FOLDER + '/new', 'w')]; cycle.append(cycle); del cycle", "1", 1),
+    ],
+)
+def test_each_worker_reads_a_preloaded_modules_file_from_where_that_left_off(granted, early, use, expected):
+    with granted(early) as box:
+        for _ in range(2):
+            assert snippet(box, f"from early import *; result = {use}").value == expected
+        with box.session() as python:
+            assert python.exec(f"from early import *; {use}").value == expected
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_a_preloaded_modules_log_gets_every_calls_records(granted, tmp_path, mode):
+    with granted(
+        f"logging.basicConfig(filename=FOLDER + '/log', filemode='{mode}'); logging.error(0)"
+    ) as box:
+        for number in (1, 2):
+            assert snippet(box, f"import logging; logging.error({number})").stderr == b""
+        assert (tmp_path / "data/log").read_text().split() == [f"ERROR:root:{n}" for n in range(3)]
+
+
+@pytest.mark.parametrize("early", ["db = sqlite3.connect(FOLDER + '/db')", "f = open(FOLDER + '/db', 'a')"])
+def test_a_preloaded_module_that_leaves_a_file_open_for_writing_is_refused(granted, early):
+    with pytest.raises(WorkerFailed, match=r"(?s)'early' leaves '.*/db' open for writing.*inside the tool"):
+        granted(early).close()

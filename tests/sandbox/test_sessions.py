@@ -103,6 +103,28 @@ def test_a_step_that_raises_keeps_the_state(python, code, exception, hint, after
     assert python.exec("x").value == after
 
 
+@pytest.mark.parametrize(
+    ("source", "code", "wants_keyboard"),
+    [
+        ("import getpass; getpass.getpass()", "cave_sandbox_tool_failed", True),
+        ("import gzip; gzip.decompress(gzip.compress(b'abc')[:-5])", "cave_sandbox_tool_failed", False),
+        ("import pickle; pickle.loads(b'')", "cave_sandbox_tool_failed", False),
+        ("open('missing')", "cave_sandbox_tool_failed", False),
+        ("class Failure(Exception): code = 'e3q8'\nraise Failure", "e3q8", False),
+    ],
+)
+def test_a_hint_fits_the_failure_and_says_that_the_session_goes_on(python, source, code, wants_keyboard):
+    error = failure(python, source)
+    assert (error.code, "no keyboard" in error.hint) == (code, wants_keyboard)
+    assert error.hint.count("The session goes on") == 1
+
+
+def test_advice_is_not_offered_as_a_rule(python):
+    assert "To allow it: filesystem:" in failure(python, "open('/srv/nothing/a.csv')").hint
+    hint = failure(python, "open('/proc/sys/nothing', 'w')").hint
+    assert hint.startswith("The policy refused") and "To allow it" not in hint
+
+
 def test_a_refused_step_does_not_run(python):
     python.exec("import os; os.mkdir('folder'); x = 1")
     assert type(failure(python, "x = 2", files={"folder": b""})) is CallRefused
