@@ -125,15 +125,15 @@ def conclude(
     error.result = result
     if refused and not isinstance(error, LimitExceeded):
         lines = (
-            f"The policy refused {each.kind} {each.target!r}. {as_advice(each.hint)}" for each in refused[-5:]
+            with_hint(f"The policy refused {each.kind} {each.target!r}", each.hint) for each in refused[-5:]
         )
         error.hint = "\n".join(lines)
     raise error
 
 
-def as_advice(hint: str) -> str:
-    """A denial's hint, to follow a sentence."""
-    return f"To allow it: {hint}" if is_rule(hint) else hint[:1].upper() + hint[1:]
+def with_hint(refusal: str, hint: str) -> str:
+    """A denial's hint is either a rule to add, or advice."""
+    return f"{refusal}. To allow it: {hint}" if is_rule(hint) else f"{refusal}: {hint}"
 
 
 def _judge(job: Job, exchange: Exchange | None, parts: dict[str, Any]) -> SandboxError | None:

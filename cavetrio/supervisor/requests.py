@@ -9,10 +9,9 @@ from typing import Any, TypedDict
 
 from ..errors import CallRefused, LimitExceeded
 from ..policy.access import explain_exec, explain_path, explain_workspace, is_scratch
-from ..policy.hints import propose
+from ..policy.hints import is_rule, propose
 from ..policy.plan import Plan
 from ..wire import codec, layout
-from .endings import as_advice
 from .result import Tool
 
 PathLike = str | os.PathLike[str]
@@ -72,7 +71,7 @@ def check_effect(tool: Tool, plan: Plan) -> None:
         raise CallRefused(
             "cave_sandbox_side_effect_denied",
             message,
-            as_advice(hint),
+            _as_advice(hint),
         )
 
 
@@ -212,7 +211,7 @@ def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan) -> str | 
     if not is_scratch(path) and not (verdict := explain_path(plan, "read", path, workspace)).allowed:
         message = f"cwd={given!r} is refused: {verdict.reason}"
         raise CallRefused(
-            "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. {as_advice(verdict.hint)}"
+            "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. {_as_advice(verdict.hint)}"
         )
     return given
 
@@ -233,5 +232,9 @@ def check_command(command: Sequence[PathLike], plan: Plan) -> list[bytes]:
         verdict = explain_exec(plan, program)
         if verdict.hint:
             message = f"{program!r} is refused: {verdict.reason}"
-            raise CallRefused("cave_sandbox_program_denied", message, as_advice(verdict.hint))
+            raise CallRefused("cave_sandbox_program_denied", message, _as_advice(verdict.hint))
     return arguments
+
+
+def _as_advice(hint: str) -> str:
+    return f"To allow it: {hint}" if is_rule(hint) else hint[:1].upper() + hint[1:]

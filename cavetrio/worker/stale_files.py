@@ -129,7 +129,7 @@ def _resume_appending(descriptors: Collection[int]) -> set[int]:
             descriptor = raw.fileno()
             appends = descriptor in descriptors and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
             if appends and os.path.samestat(os.stat(raw.name), os.fstat(descriptor)):
-                text.buffer.__init__(raw)  # which also frees its lock
+                io.BufferedWriter.__init__(text.buffer, raw)  # which also frees its lock
                 with Descriptor(os.dup(descriptor)) as file, open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), descriptor, inheritable=False)
                     text.flush()

@@ -119,10 +119,11 @@ def test_a_hint_fits_the_failure_and_says_that_the_session_goes_on(python, sourc
     assert error.hint.count("The session goes on") == 1
 
 
-def test_advice_is_not_offered_as_a_rule(python):
-    assert "To allow it: filesystem:" in failure(python, "open('/srv/nothing/a.csv')").hint
-    hint = failure(python, "open('/proc/sys/nothing', 'w')").hint
-    assert hint.startswith("The policy refused") and "To allow it" not in hint
+def test_advice_is_not_offered_as_a_rule(python, tmp_path):
+    (tmp_path / "a.csv").touch()
+    assert "To allow it: filesystem:" in failure(python, f"open('{tmp_path}/a.csv')").hint
+    hint = failure(python, "open('/usr/bin/nothing', 'w')").hint
+    assert hint.startswith("The policy refused write '/usr/bin/nothing': no rule")
 
 
 def test_a_refused_step_does_not_run(python):
