@@ -12,8 +12,7 @@ from .redact import Redactor
 from .refusal import Denial, Refusal
 from .rules import tokens, without
 
-_GZIP, _GZIP_OR_ZLIB = 16 + zlib.MAX_WBITS, 32 + zlib.MAX_WBITS
-_GZIP_START = b"\x1f"
+_GZIP, _ZLIB, _RAW = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS, -zlib.MAX_WBITS
 _FLUSH_MARK = b"\0\0\xff\xff"  # ends each event of a live stream
 
 
@@ -32,7 +31,7 @@ class CompressedScrubber:
         self._redactor = redactor
         self._server = server
         self.headers = None if tokens(headers, b"content-length") else headers
-        self._inflater = _Inflater()
+        self._inflater = _Inflater(server)
         self._unpacked = redactor.stream(whole_words=True)
         self._packed = redactor.stream()  # gzip's file name and comment are not compressed
         self._held = bytearray()
@@ -85,8 +84,8 @@ class CompressedScrubber:
             hint = "its compressed answer held a secret, too far in to be masked, and was broken off"
             raise Denial(self._server, hint, kind="credential", status=502)
         body, self._held = bytes(self._held), bytearray()
-        self._inflater, self._unpacked = _Inflater(), self._redactor.stream(whole_words=True)
-        self._packer = zlib.compressobj(wbits=_GZIP if body.startswith(_GZIP_START) else zlib.MAX_WBITS)
+        self._inflater, self._unpacked = _Inflater(self._server), self._redactor.stream(whole_words=True)
+        self._packer = zlib.compressobj(wbits=_format_of(body))
         self._settle_without_length()
         return body
 
@@ -95,26 +94,45 @@ class CompressedScrubber:
             self.headers = without(self._given, b"content-length")
 
 
-class _Inflater:
-    """Unpacks in pieces, so that a small bomb takes little memory."""
+def _format_of(body: bytes) -> int:
+    """By its first two bytes, as clients tell it. Some servers send deflate without zlib's wrapping."""
+    if body.startswith(b"\x1f\x8b"):
+        return _GZIP
+    return _ZLIB if body[0] & 0x8F == zlib.DEFLATED and int.from_bytes(body[:2]) % 31 == 0 else _RAW
 
-    def __init__(self) -> None:
+
+class _Inflater:
+    """Unpacks in pieces, so that a small bomb takes little memory. As clients do, it ignores padding."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._format: int | None = None
         self._member: zlib._Decompress | None = None
+        self._first_byte = b""  # of a member, while the second is awaited
+        self._has_ended = False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        piece = b""
-        while data or len(piece) == CHUNK:
+        piece, data, self._first_byte = b"", self._first_byte + data, b""
+        while not self._has_ended and (data or len(piece) == CHUNK):
             if self._member is None or self._member.eof:  # gzip allows one member after another
-                if not data:
+                data = data.lstrip(b"\0") if self._member else data
+                if len(data) < 2:
+                    self._first_byte = data
                     return
-                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+                if self._member and _RAW in (self._format, _format_of(data)):
+                    self._has_ended = True
+                    return
+                self._format = _format_of(data)
+                self._member = zlib.decompressobj(self._format)
             try:
                 piece = self._member.decompress(data, CHUNK)
             except zlib.error:
-                raise Refusal(502, "the compressed response is damaged") from None
+                hint = "its compressed answer is damaged, so it cannot be searched for secrets"
+                raise Denial(self._server, hint, kind="credential", status=502) from None
             data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
             yield piece
 
     def finish(self) -> None:
-        if self._member and not self._member.eof:
+        is_whole = self._member.eof if self._member else not self._first_byte
+        if not is_whole:
             raise Refusal(502, "the compressed response ends early")

@@ -15,7 +15,7 @@ from .credentials import holds_placeholder, inject, with_header
 from .dial import Route
 from .exchange import Exchange, Hangup, malformed
 from .peer import Peer
-from .redact import is_short
+from .redact import cannot_be_hidden
 from .refusal import CONNECTION_ERRORS, Denial, Refusal
 from .rules import Site, Target, check_request, end_to_end, read_target, tokens
 from .scrub import ask_uncompressed
@@ -120,9 +120,10 @@ class Conversation:
         credentials = self._call.credentials_for(route.host)
         if target.site.tls:
             # Masking or refusing an answer that held it by chance would show the tool what it is.
-            if short := [each.name for each in credentials if is_short(self._call.secrets[each.name])]:
+            secrets = self._call.secrets
+            if short := [each.name for each in credentials if cannot_be_hidden(secrets[each.name])]:
                 raise Denial(str(route), _TOO_SHORT % short[0], kind="credential")
-            headers = inject(headers, credentials, self._call.secrets)
+            headers = inject(headers, credentials, secrets)
         elif sent := [each.name for each in credentials if holds_placeholder(headers, each)]:
             raise Denial(str(route), f"{sent[0]} is sent only over TLS; use https://", kind="credential")
         path = target.path

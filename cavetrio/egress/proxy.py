@@ -19,7 +19,7 @@ from .dial import Dialer, Route, limits_requests, not_listed
 from .dns import StandIns
 from .hello import ACCESS_DENIED_ALERT
 from .peer import Peer
-from .redact import Redactor, is_short
+from .redact import Redactor, cannot_be_hidden
 from .refusal import CONNECTION_ERRORS, Denial, Refusal
 from .relay import relay
 from .trust import Trust
@@ -218,7 +218,7 @@ class CallEgress:
             return None
         if token not in self._redactors:
             hidden = [self.secrets[each.name] for each in self._credentials if not each.expose]
-            sent = [secret for secret in hidden if not is_short(secret)]
+            sent = [secret for secret in hidden if not cannot_be_hidden(secret)]
             self._redactors[token] = Redactor([*sent, token or ""])
         return self._redactors[token] if self._redactors[token].forms else None
 

@@ -13,11 +13,34 @@ _SHORTEST_ENCODED = 6  # the base64 of anything shorter turns up by chance
 _SHORTEST_SECRET = 8
 _SHORTEST_WORD_OR_NUMBER = 16
 # Accented, Greek and Cyrillic letters take two bytes in UTF-8. Quotation marks and dashes take three.
-_ON_ITS_OWN = rb"%(form)b(?<!\w%(form)b)(?<![\xc3-\xdf][\x80-\xbf]%(form)b)(?=[^\w\xc3-\xdf])"
+# A dot or a hyphen between two letters or digits is part of the word, as in `0.1234` and `test-data.csv`.
+_ON_ITS_OWN = (
+    rb"%(form)b(?<!\w%(form)b)(?<!\w[.-]%(form)b)(?<![\xc3-\xdf][\x80-\xbf]%(form)b)"
+    rb"(?=[^\w\xc3-\xdf.-]|[.-][^\w\xc3-\xdf])"
+)
+_PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
+_JOINED = re.compile(r"([A-Za-z_.:/ -]|[0-9](?![A-Za-z]))+")
+_UNLIKE_A_WORD = re.compile(r"(?i)[^aeiouy0-9]{5}|[a-z]{14}|[0-9]{9}")
+_ODD_CASE = re.compile(r"[A-Z]{2}[a-z]|[a-z][A-Z](?![a-z]{2})|^[a-z][A-Z]")
+_MOST_PIECES = 3
 
 
 def is_short(secret: str) -> bool:
-    """Whether it could occur by chance, as `test`, `postgres` or `20240101` could."""
+    """Whether it could occur by chance, as `test`, `admin123`, `my_password` or `2024-01-01` could."""
+    if cannot_be_hidden(secret):
+        return True
+    pieces = _PIECE.findall(secret)
+    looks_random = _ODD_CASE.search(secret) or any(map(_UNLIKE_A_WORD.search, pieces))
+    if looks_random or len(pieces) > _MOST_PIECES or not _JOINED.fullmatch(secret):
+        return False
+    if len(secret) < _SHORTEST_WORD_OR_NUMBER:
+        return True
+    # A long one may be a key that happens to have few digits, or a passphrase.
+    return pieces == re.split(r"[\W_]", secret) and sum(len(piece) > 2 for piece in pieces) < _MOST_PIECES
+
+
+def cannot_be_hidden(secret: str) -> bool:
+    """Whether ordinary answers would hold it, and so give it away when they were masked."""
     is_word = secret.isalpha() and (secret.islower() or secret.isupper() or secret.istitle())
     return len(secret) < (_SHORTEST_WORD_OR_NUMBER if is_word or secret.isdigit() else _SHORTEST_SECRET)
 
@@ -78,7 +101,7 @@ class RedactingStream:
         data = self._held + chunk
         masked = self._mask_words(data, _mask(self._forms, data, self._held_masked + chunk))
         cut = max(len(data.rstrip(_WORD_BYTES)), len(data) - self._longest_word)
-        for form in (*self._forms, *(word + b" " for word in self._words)):
+        for form in (*self._forms, *(word + end for word in self._words for end in (b". ", b"- "))):
             cut = min(cut, _unfinished_at(form, data))
         return self._release(data, masked, cut)
 

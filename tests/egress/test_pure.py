@@ -25,7 +25,7 @@ from cavetrio.egress.credentials import inject, placeholder
 from cavetrio.egress.dial import direct_route
 from cavetrio.egress.hello import Incomplete, server_name
 from cavetrio.egress.ranges import Window
-from cavetrio.egress.redact import is_short
+from cavetrio.egress.redact import cannot_be_hidden, is_short
 from cavetrio.egress.refusal import Denial, Refusal
 from cavetrio.egress.rules import Site, check_request, read_target
 from cavetrio.egress.scrub import WebSocketScrubber
@@ -334,15 +334,27 @@ assert not {"h11", "cryptography"} & set(sys.modules)
 
 
 @settings(seeded, max_examples=300)
-@given(st.lists(st.sampled_from(["ab", "a", "b", " ", "é", "“", "\0"])), st.integers(1, 5))
+@given(
+    st.lists(st.sampled_from(["ab", "a", "b", " ", "é", "“", "\0", ". ", "a.", "a-", "-a"])),
+    st.integers(1, 5),
+)
 def test_a_short_secret_is_masked_as_a_word_of_text_however_it_is_cut(pieces, step):
     text, nul, rest = "".join(pieces).partition("\0")
-    expected = re.sub(r"\bab\b(?!\0)", "**", text + nul) + rest
+    expected = re.sub(r"(?<![ab][.-])\bab\b(?![.-]?\0|[.-]\w)", "**", text + nul) + rest
     data, stream = "".join(pieces).encode(), Redactor([], words=["ab"]).stream()
     output = b"".join(stream.feed(data[at : at + step]) for at in range(0, len(data), step)) + stream.flush()
     assert (output.decode(), stream.has_masked) == (expected, output != data)
 
 
-def test_what_counts_as_short():
-    assert all(map(is_short, ["x", "hunter2", "postgres", "Administrator", "123456789012345"]))
-    assert not any(map(is_short, ["hunter22", "xKfjQpLm", "admin:admin", "correcthorsebattery", "1" * 16]))
+@pytest.mark.parametrize(
+    ("secrets", "short", "unhidden"),
+    [
+        ("x hunter2 postgres Administrator 123456789012345", True, True),
+        ("hunter22 admin:admin test-user my_password MyPassword1 2024-01-01 my_secret_password", True, False),
+        ("xKfjQpLm correcthorsebattery 1111111111111111 correct-horse-battery P@ssw0rd", False, False),
+        ("a8f3k2m9 kqzmxa42 sk-4f9a07c1d2e8 key-4929071133 AKIAIOSFODNN7EXAMPLE", False, False),
+    ],
+)
+def test_what_counts_as_short(secrets, short, unhidden):
+    for secret in secrets.split():
+        assert (is_short(secret), cannot_be_hidden(secret)) == (short, unhidden), secret

@@ -144,7 +144,41 @@ async def test_a_request_with_a_secret_keeps_its_order(world):
     assert seen == [head.format(SECRET, "identity").encode()]
 
 
-@pytest.mark.parametrize(("coding", "body"), [(b"gzip", PACKED * 2), (b"deflate", zlib.compress(b"a", 0))])
+def raw_deflate(data):
+    return zlib.compress(data, wbits=-zlib.MAX_WBITS)
+
+
+ODD_BODIES = [
+    (b"gzip", PACKED + bytes(512)),
+    (b"gzip", PACKED + bytes(3) + PACKED + b"\r\n"),
+    (b"deflate", raw_deflate(b"a" * 999)),
+    (
+        b"deflate",
+        zlib.compress(b"plain text", 0)[2:],
+    ),  # it starts with no zlib header, but ends in a checksum
+]
+
+
+@pytest.mark.parametrize("body", [body for _, body in ODD_BODIES])
+def test_an_odd_compressed_body_passes_a_byte_at_a_time(body):
+    scrubber = CompressedScrubber([], Redactor([SECRET]), "api.test")
+    pieces = [piece for byte in body for piece in scrubber.feed(bytes([byte]))]
+    assert b"".join(pieces) + scrubber.finish() == body
+
+
+@pytest.mark.parametrize("answer", [response(b"br", RAW), response(b"gzip", PACKED[:-8] + bytes(8))])
+async def test_an_answer_that_cannot_be_searched_is_a_denial(world, answer):
+    port = await world.listen(replying(answer), "api.test")
+    call = await world.call(named(port), credentials=[HERE])
+    stream = await call.https(port)
+    await stream.send_all(GET)
+    assert (await read_until(stream)).startswith(b"HTTP/1.1 502")
+    assert [kind for kind, _, _ in call.denials] == ["credential"]
+
+
+@pytest.mark.parametrize(
+    ("coding", "body"), [(b"gzip", PACKED * 2), (b"deflate", zlib.compress(b"a", 0)), *ODD_BODIES]
+)
 async def test_a_compressed_body_without_the_secret_is_unchanged(world, coding, body):
     whole = response(coding, body)
     headers = {b"content-length": b"%d" % len(body), b"etag": b'"e"', b"content-encoding": coding}
@@ -161,6 +195,8 @@ async def test_a_large_compressed_body_is_unchanged(world):
     [
         (b"GZIP", lambda data: gzip.compress(data[:-5]) + gzip.compress(data[-5:]), gzip.decompress),
         (b"deflate", zlib.compress, zlib.decompress),
+        (b"deflate", raw_deflate, lambda body: zlib.decompress(body, -zlib.MAX_WBITS)),
+        (b"gzip", lambda data: gzip.compress(b"") + bytes(9) + gzip.compress(data), gzip.decompress),
     ],
 )
 async def test_a_compressed_echo_is_masked_in_the_servers_coding(world, coding, pack, unpack):

@@ -17,7 +17,9 @@ KEY, OTHER = "sk-4f9a07c1d2e8", "sk-b3650e7d91ac"
 MASK = "*" * len(KEY)
 
 
-@pytest.mark.parametrize("short", ["test", "postgres", "20240101", "a1-b2"])
+@pytest.mark.parametrize(
+    "short", ["test", "postgres", "20240101", "a1-b2", "test-user", "my_password", "admin123", "2024-01-01"]
+)
 async def test_a_short_secret_leaves_values_and_files_alone(snippet_entry, short):
     code = """
         import os
@@ -51,6 +53,12 @@ async def test_a_short_secret_is_masked_as_a_word_in_output_and_errors(snippet_e
     assert sorted(result.masked) == ["error", "stderr", "stdout"]
     assert (gzip.decompress(packed.stdout), packed.masked) == (b"a test", ())
     assert b"test\0" in packed.stdout  # the name that gzip stores
+
+
+async def test_a_short_secret_is_left_in_a_number_or_a_dotted_name():
+    async with cavetrio.open_sandbox(policy=EXPOSED, secrets={"KEY": "1234"}) as box:
+        result = await box.run(["printf", "0.1234 1234.5 a-1234 1234-b.csv, pin=1234, -1234 or 1234."])
+    assert result.stdout == b"0.1234 1234.5 a-1234 1234-b.csv, pin=****, -**** or ****."
 
 
 async def test_a_short_secret_leaves_steps_denials_and_audit_records_alone():
