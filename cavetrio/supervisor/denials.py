@@ -17,7 +17,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -28,19 +28,21 @@ from ..policy.access import Verdict, explain_path, explain_unseen, first_unseen,
 from ..policy.model import Origin
 from ..policy.plan import Grant, Plan
 from ..wire import layout
+from .complaints import (
+    REFUSALS,
+    Complaint,
+    complaints_in,
+    databases_in,
+    deed_in_traceback,
+    is_database,
+    sqlite_has_failed,
+)
 
 if TYPE_CHECKING:
     from .job import Job
 
 Denied = tuple[str, str, str]  # a kind, a target and a hint
-Deed = Literal["read", "write", "make folder", "remove", None]
 
-_REFUSALS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
-_PHRASES = {os.strerror(number).lower(): number for number in _REFUSALS} | {
-    "directory nonexistent": errno.ENOENT,  # dash
-    "no such file": errno.ENOENT,
-    ": not found": errno.ENOENT,
-}
 _DEEPER = (
     "make the folder in the workspace or, if it holds only output, list its whole path in filesystem.write"
 )
@@ -49,25 +51,7 @@ _COMPLAINT = re.compile(rb"(?i)permission denied|read-only file|resource busy|" 
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _REMEMBERED = 256
-_QUOTED = re.compile(r"""(?<!\w)['"\u2018`]([^'"\u2019`]+)['"\u2019`]""")
-_LINK_TARGET = re.compile(r"(?<=symlink )'[^']*' -> ")  # text for a new link to hold, and no path to reach
-_BARE = re.compile(r"(?<= )/[^:()]*[^\s:()](?=: | \(|$)|(?<= )[^\s:()]+(?=: | \(|$)")
 _POSSIBLE_PATH = re.compile("/[^\0\ud800-\udc7f\udd00-\udfff]{0,4095}")  # a worker may send any text
-_SHELL = re.compile(r"\S*sh: ")
-_REMOVING = re.compile(r"(?<![a-z])(remov|unlink|rmdir|rmtree|renam|mov[ei]|replace\()|^(\S*/)?(rm|mv):")
-_MAKING_FOLDER = re.compile(r"(?<![a-z])(mkdir|makedirs|create directory)")
-_WRITING = re.compile(
-    r"(?<![a-z])(creat|writ|touch|lock|chmod|utime|truncat|symlink|save|to_csv|changing)"
-    r"""|^(\S*/)?tee:|(, |open\(|mode=)['"]([wax][bt+]*|r[bt]?\+[bt]?)['"]|o_(wronly|rdwr)"""
-)
-_READING = re.compile(r"(?<![a-z])(read(?!-only)|execute|listdir|scandir)")
-_STRING = re.compile(r"""(['"])(?![rwaxbt+]{1,3}\1).*?\1""")  # any but a mode for `open`
-
-
-class _Complaint(NamedTuple):
-    number: int
-    path: str
-    deed: Deed
 
 
 def plan_of(job: Job) -> Plan:
@@ -101,11 +85,14 @@ def from_guard(job: Job, kind: str, path: str, hint: str | None) -> Denied:
 
 
 def _plan_with_repository(job: Job) -> Plan:
+    return with_repository(plan_of(job), job.workspace)
+
+
+def with_repository(plan: Plan, workspace: str | None) -> Plan:
     """A worktree's repository is granted with it."""
     from ..guards import reachable_repository
 
-    plan = plan_of(job)
-    if not job.workspace or not (repository := reachable_repository(plan, job.workspace)):
+    if not workspace or not (repository := reachable_repository(plan, workspace)):
         return plan
     grant = Grant("write" if plan.rules.side_effects else "read", Origin("workspace="))
     return attrs.evolve(plan, grants={**plan.grants, repository: grant})
@@ -129,11 +116,19 @@ def from_failure(
     traceback = error.traceback if isinstance(error, ToolFailed) else error.message if error else ""
     code = traceback[-_TAIL:].splitlines()
     reported = islice(paths, _MOST_PATHS)
-    complaints = [_Complaint(number, path, _deed_in_traceback(code, path)) for number, path in reported]
+    complaints = [Complaint(number, path, deed_in_traceback(code, path)) for number, path in reported]
     if isinstance(error, CallRefused) and error.code.startswith("cave_sandbox_program_"):
-        complaints.append(_Complaint(errno.ENOENT, os.path.join(start, arguments[0]), "read"))
+        complaints.append(Complaint(errno.ENOENT, os.path.join(start, arguments[0]), "read"))
     command = " ".join(arguments)[-_TAIL:]
-    complaints += _complaints_in(os.fsdecode(stderr[-_TAIL:]).splitlines(), start, command)
+    if isinstance(error, ToolFailed) and not complaints:  # native libraries give the path only in the message
+        complaints += complaints_in(code, start, command)
+    printed = os.fsdecode(stderr[-_TAIL:])
+    complaints += complaints_in(printed.splitlines(), start, command)
+    if sqlite_has_failed(report := f"{traceback[-_TAIL:]}\n{printed}"):
+        params = bytes(job.request.get("params", b"")[:_TAIL]).decode(errors="replace")
+        texts = [job.request.get("code", "")[-_TAIL:], params, *arguments, *command.split(), report]
+        databases = databases_in(texts, start) or filter(is_database, plan_of(job).grants)
+        complaints += [Complaint(errno.EACCES, path, "use database") for path in databases]
     if job.workspace and _NO_REPOSITORY in stderr[-_TAIL:] + traceback[-_TAIL:].encode(errors="replace"):
         from ..guards import repository_refusal
 
@@ -144,55 +139,9 @@ def from_failure(
             yield denied
 
 
-def _complaints_in(lines: list[str], start: str, command: str) -> Iterator[_Complaint]:
-    """Each one such as `cat: /etc/shadow: No such file or directory`."""
-    for index, line in enumerate(lines):
-        phrase = next((phrase for phrase in _PHRASES if phrase in line.lower()), None)
-        if phrase is None or (phrase == ": not found" and not _SHELL.match(line)):  # as of a URL's path
-            continue
-        number = _PHRASES[phrase]
-        if index >= 3 and lines[index - 1] == "Caused by:":  # as Rust programs word it
-            line = f"{lines[index - 3]}: {line.strip()}"
-        line = _LINK_TARGET.sub("", line)
-        names = _QUOTED.findall(line) or [name for name in _BARE.findall(line) if name.lower() not in phrase]
-        # Of bare words, the others are the program's name, a line number and the like.
-        for name in [name for name in names if "/" in name] or names[-1:]:
-            if "Error: [Errno " in line:
-                deed = _deed_in_traceback(lines[: index + 1], name)
-            elif re.search(rf""">\s*['"]?{re.escape(name)}""", command):
-                deed = "write"
-            else:
-                deed = _deed_in(line.replace(name, "")) or ("read" if _SHELL.match(line) else None)
-            yield _Complaint(number, os.path.join(start, name), deed)
-
-
-def _deed_in_traceback(lines: list[str], path: str) -> Deed:
-    """By the innermost frames of the exception that names the path."""
-    name = os.path.basename(path)
-    end = next((at for at, line in enumerate(lines) if name in line and "[Errno " in line), len(lines))
-    frames = [at for at in range(end) if lines[at].startswith('  File "')]
-    # `Path.write_text` and its like call an `open` whose mode is a variable: their own name must tell.
-    for at in frames[:-3:-1]:
-        code = lines[at + 1] if at + 1 < end and lines[at + 1].startswith("    ") else ""
-        is_library = "/lib/python" in lines[at] or "<frozen " in lines[at]
-        deed = _deed_in(_STRING.sub("", code) + (lines[at].rpartition(",")[2] if is_library else ""))
-        if deed or not is_library:
-            return deed
-    return None
-
-
-def _deed_in(text: str) -> Deed:
-    text = text.lower()
-    if _REMOVING.search(text):
-        return "remove"
-    if _MAKING_FOLDER.search(text):
-        return "make folder"
-    return "write" if _WRITING.search(text) else "read" if _READING.search(text) else None
-
-
-def _judge(job: Job, complaint: _Complaint, command: str) -> Denied | None:
+def _judge(job: Job, complaint: Complaint, command: str) -> Denied | None:
     number, path, deed = complaint
-    if number not in _REFUSALS or not _POSSIBLE_PATH.fullmatch(path):
+    if number not in REFUSALS or not _POSSIBLE_PATH.fullmatch(path):
         return None
     path = os.path.normpath(path)
     if is_scratch(path) or is_beneath(path, "/proc"):
@@ -203,7 +152,7 @@ def _judge(job: Job, complaint: _Complaint, command: str) -> Denied | None:
         deed = "write"
     plan, complaint = (
         _plan_with_repository(job) if job.workspace else plan_of(job),
-        _Complaint(number, path, deed),
+        Complaint(number, path, deed),
     )
     # At the landlock level, a tool can `stat` any path for itself.
     if job.lane.level.name == "namespaces" and (unseen := first_unseen(plan, path, job.workspace)):
@@ -211,11 +160,13 @@ def _judge(job: Job, complaint: _Complaint, command: str) -> Denied | None:
     return _judge_seen(plan, job.workspace, complaint)
 
 
-def _judge_unseen(plan: Plan, complaint: _Complaint, unseen: str, command: str) -> Denied | None:
+def _judge_unseen(plan: Plan, complaint: Complaint, unseen: str, command: str) -> Denied | None:
     number, path, deed = complaint
     if is_scratch(unseen) or is_beneath(unseen, "/proc"):
         return None
-    if deed in (None, "read"):
+    if deed == "fill folder":
+        return "write", path, explain_unseen(plan, "write", f"{unseen}/file").hint
+    if deed in (None, "read", "use database"):
         hint = explain_unseen(plan, "read", unseen).hint
         return "read", path, hint + "  # if the host has it" * hints.is_rule(hint)
     if deed == "make folder" and number == errno.EROFS:
@@ -226,7 +177,7 @@ def _judge_unseen(plan: Plan, complaint: _Complaint, unseen: str, command: str) 
     verdict = explain_unseen(plan, "write", unseen)
     if deed == "make folder":
         return "write", path, _folder_hint(plan, unseen, verdict, by_spelling=True)
-    names_a_folder = deed == "write" and hints.is_rule(verdict.hint)
+    names_a_folder = deed == "write" and hints.is_rule(verdict.hint) and not is_database(path)
     return "write", path, verdict.hint + "  # or the file alone, if the host has it" * names_a_folder
 
 
@@ -237,16 +188,19 @@ def _folder_hint(plan: Plan, folder: str, verdict: Verdict, *, by_spelling: bool
     return hints.path_hint(plan, "write", folder, folder, by_spelling=by_spelling)
 
 
-def _judge_seen(plan: Plan, workspace: str | None, complaint: _Complaint) -> Denied | None:
+def _judge_seen(plan: Plan, workspace: str | None, complaint: Complaint) -> Denied | None:
     number, path, deed = complaint
     reading, exists = explain_path(plan, "read", path, workspace), os.path.exists(path)
     if number == errno.ENOENT and (reading.allowed or not exists):
         return None  # it really is missing
+    if deed == "use database":
+        deed = "read" if exists and not reading.allowed else "write"
     if deed is None and number != errno.ENOENT and (reading.allowed or not exists):
         deed = None if _is_closed_by_its_mode(path) else "write"
     if deed in (None, "read"):
         return ("read", path, reading.hint) if exists and not reading.allowed else None
-    writing = explain_path(plan, "write", path, workspace, by_name=deed == "remove")
+    # A database makes a journal beside its file.
+    writing = explain_path(plan, "write", path, workspace, by_name=deed == "remove" or is_database(path))
     if writing.allowed:
         return None
     is_new_folder = deed == "make folder" and not exists
