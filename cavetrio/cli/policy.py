@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple
 import attrs
 import click
 
-from ..errors import SandboxError
+from ..errors import CallRefused, SandboxError
 from ..policy import load_policy
-from ..policy.access import Verdict, explain_connect, explain_exec, explain_path
+from ..policy.access import Verdict, explain_connect, explain_exec, explain_path, explain_workspace
 from ..policy.ceiling import widenings
 from ..policy.hints import syscall_hint
 from ..policy.hosts import parse_authority
@@ -165,6 +165,7 @@ def _number(text: str) -> int:
 @click.option("--sessions", is_flag=True, help="Answer for sessions.")
 @click.option("--entry", metavar="FILE", help="The tools' file or package, whose sources are staged.")
 @root_option
+@click.option("--workspace", metavar="FOLDER", help="Answer for a call in this folder, where TARGET starts.")
 @click.option(
     "--arg", "args", metavar="N", type=_number, multiple=True, help="A system call's next argument."
 )
@@ -177,6 +178,7 @@ def explain(
     sessions: bool,
     entry: str | None,
     root: str | None,
+    workspace: str | None,
     args: tuple[int, ...],
     as_json: bool,
 ) -> None:
@@ -188,6 +190,8 @@ def explain(
         raise click.UsageError("Give at most one of --tool, --commands and --sessions.")
     if args and (kind != "syscall" or len(args) > 6):
         raise click.UsageError("--arg is for a system call, which has at most 6 arguments.")
+    if workspace is not None and kind not in ("read", "write"):
+        raise click.UsageError("--workspace is for read and write.")
     loaded = load_policy(source, root=root or (entry and os.path.dirname(os.path.abspath(entry))))
     role: Role = "commands" if commands else "sessions" if sessions else "tools"
     rules = loaded.commands if commands else loaded.sessions if sessions else loaded.for_tool(tool or "")
@@ -201,7 +205,7 @@ def explain(
         rules, interpreter=find_interpreter(), role=role, staged=staged, policy_files=loaded.files
     )
     plan = attrs.evolve(plan, policy=loaded)
-    verdict = _judge(plan if tool is None else plan.for_tool(tool), kind, target, args)
+    verdict = _judge(plan if tool is None else plan.for_tool(tool), kind, target, args, workspace)
     if as_json:
         print_json(attrs.asdict(verdict))
     else:
@@ -212,7 +216,7 @@ def explain(
     sys.exit(0 if verdict.allowed else 1)
 
 
-def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict:
+def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...], workspace: str | None) -> Verdict:
     if kind == "syscall":
         allowed, reason, origin = explain_syscall(plan.rules, target, args or None)
         return Verdict(allowed, reason, origin, "" if allowed else syscall_hint(plan, target))
@@ -226,11 +230,25 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...]) -> Verdict
         except ValueError as error:
             raise click.BadParameter(f"expected HOST or HOST:PORT: {error}", param_hint="TARGET") from None
     access: Literal["read", "write"] = "read" if kind == "read" else "write"
+    if workspace is not None:
+        workspace = _real_workspace(plan, workspace)
+    path = os.path.join(workspace or "", os.path.expanduser(target))
     if sys.platform != "linux":  # the walk that finds guarded symlinks needs it
-        return explain_path(plan, access, os.path.expanduser(target))
+        return explain_path(plan, access, path, workspace)
     from ..guards import explain_on_disk
+    from ..supervisor.denials import with_repository
 
-    return explain_on_disk(plan, access, os.path.expanduser(target))
+    return explain_on_disk(with_repository(plan, workspace), access, path, workspace)
+
+
+def _real_workspace(plan: Plan, given: str) -> str:
+    real = os.path.realpath(os.path.expanduser(given))
+    if not given or not os.path.isdir(real):
+        raise click.BadParameter(f"{given!r} is not a folder", param_hint="--workspace")
+    if not (verdict := explain_workspace(plan, real)).allowed:
+        message = f"the workspace {given!r} is refused: {verdict.reason}"
+        raise CallRefused("cave_sandbox_workspace_denied", message, verdict.hint)
+    return real
 
 
 @policy.command()

@@ -9,6 +9,7 @@ from functools import partial
 import attrs
 
 from ..errors import PolicyError
+from ..policy.file_names import check_missing_grant
 from ..policy.idle_rules import idle_rules
 from ..policy.loader import PolicySource, read_policy
 from ..policy.model import Origin, Rule, Rules
@@ -30,6 +31,8 @@ def check_policy(source: PolicySource) -> tuple[list[Problem], list[Problem]]:
         for root in policy.base.roots:
             _passes(partial(stage, None, roots=(root,)), [root], problems)
         _compile_each(sections, problems)
+        for rule in (rule for rules in sections for rule in rules.write):
+            _passes(partial(check_missing_grant, rule), [rule], problems)
     if mistakes := problems.in_order():
         return mistakes, []
     for finding in idle_rules(policy):

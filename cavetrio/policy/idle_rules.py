@@ -18,12 +18,20 @@ from .syscall_clauses import calls_named
 
 Finding = tuple[Origin, str, str]  # with a message and a suggestion
 
+_PLAIN_HTTP = 80
+
 
 def idle_rules(policy: Policy) -> Iterator[Finding]:
-    for section, inherited in _with_inherited(policy):
-        for key in section.written:
-            if KEYS[key].is_collection:
-                yield from _in_key(key, section, inherited)
+    found = [
+        finding
+        for section, inherited in _with_inherited(policy)
+        for key in section.written
+        if KEYS[key].is_collection
+        for finding in _in_key(key, section, inherited)
+    ]
+    yield from found
+    warned = {origin for origin, _, _ in found if origin.line}
+    yield from (finding for finding in _lifted_limits(policy) if finding[0] not in warned)
     yield from _unused_credentials(policy)
     for rules in policy.sections().values():
         for rule in rules.allow_syscalls:
@@ -95,19 +103,42 @@ def _covered(key: str, listed: tuple[Any, ...], inherited: Rules, after: Rules) 
     return [entry for entry in listed if entry.origin not in new] if held or before.write else []
 
 
+def _lifted_limits(policy: Policy) -> Iterator[Finding]:
+    """Entries with `methods` or `paths` that a wider one of the same file lifts, wherever they hold."""
+    lifting: dict[tuple[Destination, Origin], Destination | None] = {}
+    for network in {id(rules.network): rules.network for rules in policy.sections().values()}.values():
+        for entry in filter(_limits_requests, network):
+            wider = next((other for other in network if _lifts(other, entry)), None)
+            lifting[entry, entry.origin] = lifting.get((entry, entry.origin), wider) and wider
+    for (_, origin), wider in lifting.items():
+        if wider:
+            message = f"this narrows nothing: the entry at {wider.origin} allows these requests and more"
+            yield origin, message, "a request passes if any entry allows it; remove the wider one, or this"
+
+
+def _lifts(other: Destination, entry: Destination) -> bool:
+    if other.origin.file != entry.origin.file or not host_matches(other.host, entry.host):
+        return False
+    is_covered = _covered("network.allow", (entry,), Rules(network=(other,)), Rules())
+    return bool(is_covered) and not _covered("network.allow", (other,), Rules(network=(entry,)), Rules())
+
+
 def _unused_credentials(policy: Policy) -> Iterator[Finding]:
-    """Those whose host is listed in none of the sections that hold them."""
-    is_used: dict[tuple[Credential, Origin], bool] = {}
+    """Those whose host is listed for TLS in none of the sections that hold them."""
+    ports: dict[tuple[Credential, Origin], set[int]] = {}
     for rules in policy.sections().values():
         for credential in rules.credentials:
             if host := credential.host:
-                hosts = (entry.host for entry in rules.network)
-                is_listed = any(host_matches(host, each) or host_matches(each, host) for each in hosts)
-                written = credential, credential.origin
-                is_used[written] = is_listed or is_used.get(written, False)
-    for (credential, origin), used in is_used.items():
-        if not used:
-            message = (
-                f"{credential.name} is never sent, since `network.allow` does not list {credential.host}"
-            )
+                ports.setdefault((credential, credential.origin), set()).update(
+                    entry.port
+                    for entry in rules.network
+                    if host_matches(host, entry.host) or host_matches(entry.host, host)
+                )
+    for (credential, origin), listed in ports.items():
+        unsent = f"{credential.name} is never sent, since `network.allow`"
+        if not listed:
+            message = f"{unsent} does not list {credential.host}"
             yield origin, message, "a credential grants no network; list its host, or remove it"
+        elif listed == {_PLAIN_HTTP}:
+            message = f"{unsent} lists {credential.host} only for plain HTTP, on port {_PLAIN_HTTP}"
+            yield origin, message, "a credential is sent only over TLS; list its host without a port"

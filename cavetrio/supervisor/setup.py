@@ -12,7 +12,8 @@ import attrs
 
 from ..errors import PolicyError
 from ..policy import Policy, PolicySource, load_policy
-from ..policy.model import Rules
+from ..policy.file_names import check_missing_grant
+from ..policy.model import Rule, Rules
 from ..policy.plan import Plan, compile_plan
 from ..staging import Staged, find_interpreter, stage
 from .levels import LevelChoice
@@ -129,7 +130,14 @@ def prepare(options: Options) -> Setup:
                 policy_files=files,
             )
             plans[role, rules] = attrs.evolve(plan, section=section, policy=policy, ceiling=ceiling)
-    for rule in (rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)):
+    _make_folders([rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)])
+    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, lock)
+
+
+def _make_folders(missing: list[Rule]) -> None:
+    for rule in missing:
+        check_missing_grant(rule)
+    for rule in missing:
         try:
             os.makedirs(os.path.realpath(rule.value), exist_ok=True)
         except OSError as error:
@@ -137,4 +145,3 @@ def prepare(options: Options) -> Setup:
             raise PolicyError(
                 "cave_sandbox_profile_invalid", message, "Make it, or correct the path."
             ) from None
-    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, lock)
