@@ -53,11 +53,13 @@ _QUICK_STEP_MS = 2
 
 
 class Cell:
-    def __init__(self, site: Site, blueprint: Blueprint, view: View, link: Socket) -> None:
+    def __init__(
+        self, site: Site, blueprint: Blueprint, view: View, link: Socket, size_notes: int | None
+    ) -> None:
         self._site = site
         self._link = link
         self._workspace = view["workspace"][0] if view["workspace"] else site.workspace
-        self._meter = Meter(blueprint, site.host_folders)
+        self._meter = Meter(blueprint, site.host_folders, size_notes)
         self._is_session = blueprint["role"] == "sessions"
         self._runs_commands = blueprint["role"] == "commands"
         self._has_killed = False

@@ -2,7 +2,8 @@
 
 It is at most what its processes have written, which the kernel counts for nothing, but which includes
 overwriting. It is also at most what the files in those folders have grown by, which takes a walk. So the
-folders are looked at only once the first figure is large.
+folders are looked at only once the first figure is large. What the call has emptied or removed is set against
+the second.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ import weakref
 
 from ..linux.processes import proc_field, read_proc
 from ..wire import packets
-from .growth import Baseline, Survey, identity
+from . import size_notes
+from .growth import Baseline, Credit, Survey, identity
 from .held_files import HeldFiles
 from .tree import PAGE
 
@@ -29,8 +31,12 @@ _LONG_STRETCH, _SHORT_STRETCH = 0.025, 0.0015
 
 
 class DiskGauge:
-    def __init__(self, limit: int, folders: list[str], scratch: str | None) -> None:
-        """`scratch` is where the cell's own filesystem is mounted, whose files are counted elsewhere."""
+    def __init__(self, limit: int, folders: list[str], scratch: str | None, notes: int | None) -> None:
+        """`scratch` is where the cell's own filesystem is mounted, whose files are counted elsewhere.
+
+        `notes` is the pipe of `size_notes`.
+        """
+        self._notes = notes
         self._part = limit // _PARTS
         self._folders = folders
         self._scratch = scratch
@@ -50,22 +56,26 @@ class DiskGauge:
                 os.dup2(fresh, root, inheritable=False)
                 os.close(fresh)
         self._written = self._last_total = 0
+        while self._notes is not None and list(size_notes.receive(self._notes)):
+            pass  # they are about the last tree's files
+        self._credit = Credit()
         self.begin()
 
     def begin(self) -> None:
         """Count from now."""
-        self._baseline = Baseline(time.clock_gettime_ns(_FILE_CLOCK))
+        self._baseline = Baseline(time.clock_gettime_ns(_FILE_CLOCK), self._credit.files)
         self._used_before = self._disk_used()
         self._survey: Survey | None = None
         self._grown: dict[Identity, tuple[str, int]] = {}  # by the last walk, and among held files since
         self._unseen = self._seen_late = 0
         self._last_figures = (0, 0)
-        self._written_at_survey = self._written_at_detour = 0
+        self._written_at_survey = self._written_at_detour = self._credit_at_survey = 0
         self._places: set[str] = set()
 
     def has_passed(self, allowance: int, tree: list[Process], orphans_written: int) -> bool:
         if not self._roots:
             return False
+        self._take_notes()
         total = orphans_written + sum(map(self._written_by, tree))
         self._written += max(total - self._last_total, 0)  # it falls when nobody waits for a child
         written, self._last_total, unseen_writes = self._written, total, 0
@@ -80,15 +90,16 @@ class DiskGauge:
         held = HeldFiles(tree, os.stat(self._scratch).st_dev if self._scratch else None)
         growing = self._growth_of(held)
         if not self._counts_pages:
-            written = max(written, _sum(growing))
+            gains = (space - self._credit.files.get(file, 0) for file, (_, space) in growing.items())
+            written = max(written, sum(gain for gain in gains if gain > 0))
         self._grown |= growing
         self._places |= held.places
         has_gaps = held.has_gaps
-        if self._unseen + _sum(growing) <= allowance and (survey := self._walk(written, allowance, held)):
+        if not self._exceeds(growing, allowance) and (survey := self._walk(written, allowance, held)):
             found = survey.grown | growing
-            if self._unseen + _sum(found) > allowance:
+            if self._exceeds(found, allowance):
                 # A walk can meet temporary files that never existed together.
-                growing |= {file: each for file, each in found.items() if _leads_to(each[0], file)}
+                growing |= self._measure_again(found)
                 has_gaps |= _sum(growing) < _sum(found) // 2
             else:
                 growing = found
@@ -96,8 +107,33 @@ class DiskGauge:
         self._estimate_unseen(written)
         if written <= allowance:
             return False
+        self._take_notes()  # of what the call has removed during this look
         # Where files may be hidden from us, the growth of the whole filesystem has to stand in for theirs.
-        return self._unseen + _sum(growing) > allowance or (has_gaps and self._disk_growth() > allowance)
+        return self._exceeds(growing, allowance) or (has_gaps and self._disk_growth() > allowance)
+
+    def _take_notes(self) -> None:
+        if self._notes is None:
+            return
+        for file, space, changed, discards in size_notes.receive(self._notes):
+            if changed < self._baseline.since:
+                self._credit.add_unchanged(file, space)
+            elif discards:
+                self._credit.add_changed(file, space - max(self._written, self._last_figures[0]))
+
+    def _exceeds(self, grown: dict[Identity, tuple[str, int]], allowance: int) -> bool:
+        return self._unseen + _sum(grown) > allowance + self._credit.total
+
+    def _measure_again(self, found: dict[Identity, tuple[str, int]]) -> dict[Identity, tuple[str, int]]:
+        """Those that are still there, as they are now."""
+        still = {}
+        for file, (path, _) in found.items():
+            try:
+                status = os.stat(path)
+            except OSError:
+                continue
+            if identity(status) == file:
+                still[file] = path, self._baseline.growth_of(path, status)
+        return still
 
     def _growth_of(self, held: HeldFiles) -> dict[Identity, tuple[str, int]]:
         growing = {file: last for file, last in self._grown.items() if file[1] in held.nameless}
@@ -110,12 +146,14 @@ class DiskGauge:
         stretch = _LONG_STRETCH
         if self._survey is None:
             since_survey = written - self._written_at_survey
-            room = allowance - self._unseen - _sum(self._grown) if self._baseline.is_complete else 0
+            # A credit that is newer than the last walk may be for a file that has lost nothing.
+            spent = self._unseen + _sum(self._grown) - self._credit_at_survey
+            room = allowance - spent if self._baseline.is_complete else 0
             if since_survey <= max(room, min(self._part, allowance)):
                 return None
             self._survey = Survey(self._baseline, self._paths)
             self._survey.look_next_in(self._take_likely_places())
-            self._written_at_survey = written
+            self._written_at_survey, self._credit_at_survey = written, self._credit.total
         elif min(written, self._disk_growth()) <= allowance:
             stretch = _SHORT_STRETCH
         elif written - self._written_at_detour > allowance // 2:
@@ -125,7 +163,7 @@ class DiskGauge:
         survey, until = self._survey, time.thread_time() + stretch
         for count, _ in enumerate(survey.steps):
             if count % 64 == 0 and time.thread_time() > until:
-                return survey if self._unseen + _sum(survey.grown) > allowance or survey.has_gaps else None
+                return survey if self._exceeds(survey.grown, allowance) or survey.has_gaps else None
         self._grown = survey.grown | self._growth_of(held)
         self._survey, self._baseline.is_complete = None, True
         return survey
@@ -162,10 +200,3 @@ class DiskGauge:
 
 def _sum(grown: dict[Identity, tuple[str, int]]) -> int:
     return sum(growth for _, growth in grown.values())
-
-
-def _leads_to(path: str, file: Identity) -> bool:
-    try:
-        return identity(os.stat(path)) == file
-    except OSError:
-        return False

@@ -9,7 +9,7 @@ from ..linux.paths import birth_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Container, Iterable, Iterator
 
     Identity = tuple[int, int]  # device and inode
 
@@ -27,9 +27,13 @@ def space_of(status: os.stat_result) -> int:
 
 
 class Baseline:
-    """The size of each older file when it was first seen. A newer one counts from nothing."""
+    """The size of each older file when it was first seen.
 
-    def __init__(self, since: int) -> None:
+    A newer one counts from nothing, and so does one in `credited`, whose old size the call has been given.
+    """
+
+    def __init__(self, since: int, credited: Container[Identity]) -> None:
+        self._credited = credited
         self.since = since  # in nanoseconds, by the clock that stamps files
         self.is_complete = False
         self.seen_late = 0  # the size of older files that had already changed when they were first seen
@@ -38,7 +42,7 @@ class Baseline:
     def growth_of(self, path: str, status: os.stat_result) -> int:
         space, has_changed = space_of(status), status.st_ctime_ns >= self.since
         # Asked first, as a new file can have the inode of an older one that was removed.
-        if has_changed and birth_time(path) >= self.since:
+        if identity(status) in self._credited or (has_changed and birth_time(path) >= self.since):
             return space
         if (before := self._sizes.get(identity(status))) is not None:
             return max(space - before, 0)
@@ -48,6 +52,35 @@ class Baseline:
             self._sizes[identity(status)] = space
         self.seen_late += space if has_changed else 0
         return 0
+
+
+class Credit:
+    """What the files that a call has opened for writing, moved or removed held before it did.
+
+    The call may add that much more, and is charged in full for what is left of those files. So it gains
+    only what they have really lost.
+    """
+
+    def __init__(self) -> None:
+        self.files: dict[Identity, int] = {}
+        self.total = 0
+        self._for_changed = 0
+
+    def add_unchanged(self, file: Identity, space: int) -> None:
+        """For a file that is as it was when the count began."""
+        if file not in self.files:
+            self.files[file] = space
+            self.total += space
+
+    def add_changed(self, file: Identity, not_its_own: int) -> None:
+        """For one that has come or changed since, and holds this much more than the call has ever written.
+
+        Only the largest counts, since on some filesystems a call can copy a file without writing.
+        """
+        if file not in self.files and not_its_own > self._for_changed:
+            self.files[file] = not_its_own
+            self.total += not_its_own - self._for_changed
+            self._for_changed = not_its_own
 
 
 class Survey:

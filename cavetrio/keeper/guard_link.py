@@ -28,7 +28,7 @@ from ..linux.pathnames import nearest
 from ..linux.processes import poll_one, read_proc
 from ..wire import packets
 from ..wire.watched import WATCHED
-from . import arguments
+from . import arguments, size_notes
 from .level import binds_of
 
 TYPE_CHECKING = False
@@ -54,11 +54,21 @@ _MOST_WRITERS = 1024  # that are remembered between sweeps
 
 
 class GuardLink:
-    """`apply` puts masks in force, and says whether each path was found. `cell` is the cell's own link."""
+    """`apply` puts masks in force, and says whether each path was found. `cell` is the cell's own link.
+
+    `notes` is the pipe of `size_notes`, which must stay open until `close` has returned.
+    """
 
     def __init__(
-        self, link: Socket, cell: Socket, blueprint: Blueprint, view: View, apply: Callable[[Masks], bool]
+        self,
+        link: Socket,
+        cell: Socket,
+        blueprint: Blueprint,
+        view: View,
+        apply: Callable[[Masks], bool],
+        notes: int,
     ) -> None:
+        self._notes = size_notes.Sender(notes)
         self._link = link
         self._cell = cell
         self._apply = apply
@@ -92,12 +102,21 @@ class GuardLink:
         if verb is None or is_read or not self._trees:
             carry_on()
             return
+        try:
+            paths = [arguments.full_path(call, folder, index) for folder, index, _ in WATCHED[name]]
+        except OSError:
+            paths = []
         with self._lock:
             self._note_writer(call.thread)
             if verb == "rename" and not self._is_renaming:
                 self._announce("renaming")
                 self._is_renaming = True
-            if question := self._question(call, name, verb):
+            how = call.arguments[flags] if isinstance(flags, int) else os.O_TRUNC
+            if verb != "make" and not (how & os.O_EXCL or self._is_closed):
+                for path in paths:
+                    discards = path is paths[-1] and verb != "link" and bool(how & os.O_TRUNC)
+                    self._notes.note(call.thread, path, self._is_metered, discards=discards)
+            if question := self._question(call, name, verb, paths):
                 self._asked[number := next(self._ids)] = call, carry_on
                 if self._tell("asks", number, *question):
                     return
@@ -115,12 +134,13 @@ class GuardLink:
         if self._is_closed or not self._tell(word):
             raise OSError(errno.EIO, "the guard has gone")
 
-    def _question(self, call: Notification, name: str, verb: Verb) -> tuple[Verb, str, str | None] | None:
+    def _is_metered(self, real: str) -> bool:
+        return (real + "/").startswith(self._trees) and not nearest(real, self._hidden)
+
+    def _question(
+        self, call: Notification, name: str, verb: Verb, paths: list[str]
+    ) -> tuple[Verb, str, str | None] | None:
         """What to ask the guard, if anything. No promise rests on it, as the call's memory may change."""
-        try:
-            paths = [arguments.full_path(call, folder, index) for folder, index, _ in WATCHED[name]]
-        except OSError:
-            return None
         if name == "renameat2" and arguments.integer(call, 4):
             verb = "link"  # it replaces nothing, or else is an exchange, which a mask refuses
         if any(self._concerns(verb, os.path.normpath(path)) for path in paths):
@@ -225,6 +245,7 @@ class GuardLink:
         """Once the cell's processes have gone, and before its own link is closed."""
         with self._lock:
             self._is_closed = True
+            self._notes.close()
             self._link.shutdown(_socket.SHUT_RDWR)
         self._closed.release()
 

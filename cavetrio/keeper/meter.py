@@ -23,12 +23,12 @@ _BLOCK = 512
 
 
 class Meter:
-    def __init__(self, blueprint: Blueprint, host_folders: list[str]) -> None:
+    def __init__(self, blueprint: Blueprint, host_folders: list[str], size_notes: int | None) -> None:
         self._limits = blueprint["limits"]
         self._own_processes = int(blueprint["role"] != "tools")  # a command's parent, or a session's copy
         self._has_own_network = blueprint["level"] == "namespaces"
         own_filesystem = layout.SCRATCH if blueprint["level"] == "namespaces" else None
-        self._disk = DiskGauge(self._limits["disk"], host_folders, own_filesystem)
+        self._disk = DiskGauge(self._limits["disk"], host_folders, own_filesystem, size_notes)
         self.reset()
 
     def reset(self) -> None:

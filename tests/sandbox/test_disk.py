@@ -188,3 +188,90 @@ def test_p7_a_workspace_is_still_counted_after_the_host_has_renamed_it(box, fold
     code = "for name in range(200): write(str(name), 1)\ntime.sleep(5)"
     with over_the_limit():
         run_with_a_pause(box, workspace, code, rename)
+
+
+REWRITES = {
+    "emptied by open": "write('old', 96)",
+    "emptied later": "os.ftruncate(os.open('old', os.O_RDWR), 0); write('old', 96, 'ab')",
+    "through a symlink": "os.symlink(os.path.abspath('old'), 'link'); write('link', 96)",
+    "removed": "os.remove('old'); write('old', 96)",
+    "moved and removed": "os.rename('old', 'aside'); os.remove('aside'); write('old', 96)",
+    "replaced": "write('new', 1); os.rename('new', 'old'); write('old', 95, 'ab')",
+    "made writable first": "os.chmod(os.open('old', 0), 0o600); write('old', 96)",
+    "twice": "write('old', 96); write('old', 96)",
+}
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_a_large_file_is_written_again_while_a_neighbour_fills_the_disk(box, folder, rewrite):
+    (workspace := folder / "workspace").mkdir()
+    fill(workspace / "old", 96)
+    code = f"{REWRITES[rewrite]}; time.sleep(0.1)"
+    run_with_a_pause(box, workspace, code, lambda: fill(folder / "neighbour", 200))
+    assert (workspace / "old").stat().st_size == 96 * MIB
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "for name in names: write(name + '.tmp', 8); os.rename(name + '.tmp', name)",
+        "for name in names: os.remove(name)\nfor name in names: write(name + '.new', 8)",
+    ],
+    ids=["one at a time", "all removed first"],
+)
+def test_many_files_are_replaced_while_a_neighbour_fills_the_disk(box, folder, code):
+    (workspace := folder / "workspace").mkdir()
+    for name in range(12):
+        fill(workspace / str(name), 8)
+    code = f"names = list(map(str, range(12)))\n{code}\ntime.sleep(0.1)"
+    run_with_a_pause(box, workspace, code, lambda: fill(folder / "neighbour", 200))
+    assert sum(file.stat().st_size for file in workspace.iterdir()) == 96 * MIB
+
+
+def test_thousands_of_small_files_make_room(box, folder):
+    (folder / "old").mkdir()
+    for name in range(6000):
+        (folder / "old" / str(name)).write_bytes(bytes(16384))
+    code = "for name in range(6000): os.remove(f'old/{name}')\nwrite('new', 110); time.sleep(0.1)"
+    assert box.run(python(code), workspace=folder).exit_code == 0
+
+
+def test_a_file_that_comes_during_a_session_is_written_again(box, folder):
+    with box.session(workspace=folder) as session:
+        session.exec(HELPERS)
+        fill(folder / "old", 96)
+        session.exec("write('old', 96); time.sleep(0.1)")
+    assert (folder / "old").stat().st_size == 96 * MIB
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "write('old', 96)",
+        "open('old', 'r+b').close()",
+        "os.rename('old', 'aside')",
+        "os.link('old', 'twin'); os.remove('old')",
+        "kept = open('old'); os.remove('old')",
+        "write('old', 96); os.remove('old'); write('other', 96)",
+        "for _ in range(5): write('own', 24); os.remove('own')",
+        "try: os.rmdir('old')\nexcept OSError: pass",
+        "try: open('out', 'r+b')\nexcept OSError: pass",
+    ],
+)
+def test_p7_a_file_earns_only_what_it_has_lost(box, folder, start):
+    (workspace := folder / "workspace").mkdir()
+    fill(workspace / "old", 96)
+    fill(folder / "outside", 96)
+    (workspace / "out").symlink_to(folder / "outside")
+    with over_the_limit():
+        code = f"{start}\nopen('reached', 'w')\nfor name in range(80): write(str(name), 1)\ntime.sleep(10)"
+        box.run(python(code), workspace=workspace)
+    assert (workspace / "reached").exists()
+
+
+def test_p7_what_one_call_removes_is_no_credit_for_the_next(box, folder):
+    fill(folder / "old", 96)
+    assert box.run(["rm", "old"], workspace=folder).exit_code == 0
+    for number in range(3):  # one of them has the same cell
+        with over_the_limit():
+            box.run(python(f"write('{number}', 48); time.sleep(10)"), workspace=folder)

@@ -13,7 +13,8 @@ from ...linux import capabilities, prctl, processes
 from ...linux.paths import have_changed
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
-from .. import arguments
+from ...wire import packets
+from .. import arguments, size_notes
 from ..cell import Cell
 from ..guard_link import GuardLink
 from ..level import fork_keeper, report_failure
@@ -129,13 +130,15 @@ class _Landlock:
     def _run_cell(self, view: View, links: CellLinks) -> None:
         link, gate, site, failure = links.link, links.gate, None, None
         close_guard = links.guard and links.guard.close
+        notes: tuple[int, ...] = ()
         try:
             site = self._make_site(view, link, gate, links.borrowed)
             if links.guard:
                 ward = self._wards[site.family.mark]
-                ward.guard = GuardLink(links.guard, link, self._blueprint, view, site.apply_masks)
+                notes = size_notes.open_pipe()
+                ward.guard = GuardLink(links.guard, link, self._blueprint, view, site.apply_masks, notes[1])
                 close_guard = ward.guard.close
-            Cell(site, self._blueprint, view, link).serve()
+            Cell(site, self._blueprint, view, link, notes[0] if notes else None).serve()
         except Exception as error:
             failure = error
         try:
@@ -147,6 +150,7 @@ class _Landlock:
             return
         if close_guard:
             close_guard()
+        packets.close_all(notes)
         with link, gate, contextlib.suppress(OSError):  # the supervisor may have hung up
             if failure:
                 report_failure(link, failure)  # only now, as it means that the cell's processes are gone

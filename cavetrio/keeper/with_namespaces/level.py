@@ -11,6 +11,7 @@ from ...linux.landlock import DEVICE, WRITE
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket, packet_pair
 from ...wire import layout, packets
+from .. import size_notes
 from ..cell import Cell
 from ..guard_link import GuardLink
 from ..level import binds_of, fork, fork_keeper, run_and_exit
@@ -89,13 +90,14 @@ class _Namespaces:
         link, lent = links.link, [] if links.borrowed is None else [links.borrowed]
         # Only a process in the cell's namespace can mount there, so the masks are passed on to its pid 1.
         near, far = packet_pair() if links.guard else (None, None)
+        notes = size_notes.open_pipe() if links.guard else ()
 
         def run_cell() -> None:
-            processes.close_all_but(link.fileno(), *lent, *([far.fileno()] if far else []))
+            processes.close_all_but(link.fileno(), *lent, *([far.fileno()] if far else []), *notes[:1])
             site = NamespaceSite(self._blueprint, view, links.borrowed, is_guarded=far is not None)
             if far:
                 _thread.start_new_thread(run_and_exit, (link, lambda: _mount_masks(far, site)))
-            Cell(site, self._blueprint, view, link).serve()
+            Cell(site, self._blueprint, view, link, notes[0] if notes else None).serve()
 
         def bury_cell() -> None:
             del self._wards[namespace]  # before its number is free for another
@@ -104,7 +106,7 @@ class _Namespaces:
                 ward.guard.close()
             link.close()
             links.gate.close()
-            os.close(handle)
+            packets.close_all([handle, *notes])
 
         namespaces.unshare(namespaces.PID)
         pid = fork(link, run_cell)
@@ -112,10 +114,10 @@ class _Namespaces:
         namespaces.join(self._own_pids)
         packets.close_all(lent)
         self._wards[namespace] = ward = NamespaceWard(self._blueprint, link, links.gate)
-        if links.guard and near and far:
+        if links.guard and near and far and notes:
             far.close()
             ward.guard = GuardLink(
-                links.guard, link, self._blueprint, view, lambda masks: _pass_on(near, masks)
+                links.guard, link, self._blueprint, view, lambda masks: _pass_on(near, masks), notes[1]
             )
         handle = open_pidfd(pid)
         self.watched[handle] = bury_cell
