@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from ..errors import CallRefused, PolicyError, SandboxError
 from ..supervisor import learning
 from ..supervisor.core import Supervisor
+from ..supervisor.endings import with_hint
 from ..supervisor.job import Job
 from ..supervisor.requests import Arguments
 from ..supervisor.result import Result
@@ -100,7 +101,7 @@ def _show_failure(result: Result) -> None:
         click.echo(printable(result.stderr[-_SHOWN_OUTPUT:].decode(errors="replace").rstrip()), err=True)
     if result.exit_code:  # otherwise the error's own hint lists them
         for denial in result.denials:
-            note(f"refused: {denial.kind} {denial.target!r}. To allow it: {denial.hint}")
+            note(with_hint(f"refused: {denial.kind} {denial.target!r}", denial.hint))
 
 
 def _notes(lesson: learning.Lesson) -> Iterator[str]:

@@ -63,8 +63,10 @@ def report(error: SandboxError, *, as_json: bool) -> None:
 
 def note_what_is_missing(result: Result) -> None:
     """What a user who sees only the value or the output would otherwise never learn."""
+    from ..supervisor.endings import with_hint
+
     for denial in result.denials:
-        note(f"the policy refused {denial.kind} {denial.target!r}. To allow it: {denial.hint}")
+        note(with_hint(f"the policy refused {denial.kind} {denial.target!r}", denial.hint))
     _note_masking(result)
     if result.files:
         names = _first_few(list(result.files))

@@ -385,6 +385,8 @@ class Guard(Calls):
 
     def _serve(self, wait: _Wait) -> None:
         """Finish it if it can be."""
+        if self.is_abandoned():
+            return  # it is finished as the thread exits, with all descriptors closed
         link, now = wait.link, time.monotonic()
         wait.deadline = wait.deadline or now + SETTLE_SECONDS
         if wait.is_start and self.masks["complete"]:

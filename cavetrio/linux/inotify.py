@@ -71,25 +71,30 @@ class _Instance:
         self.holders: dict[int, tuple[Watcher[Any], ...]] = {}
         self._calls = 0
         self._followers = 0
-        self._stop_reader = -1
+        self._reader: tuple[threading.Thread, int] | None = None  # with the eventfd that stops it
 
     def follow(self) -> None:
         """Have a thread read the events as they come, until each such call has had its `unfollow`."""
         self._open()
         if not self._followers:
             stop = os.eventfd(0)
+            thread = threading.Thread(target=self._read_until, args=[stop], name="cavetrio", daemon=True)
             try:
-                threading.Thread(target=self._read_until, args=[stop], name="cavetrio", daemon=True).start()
+                thread.start()
             except RuntimeError:
                 os.close(stop)
                 raise OSError(errno.EAGAIN, "the machine has no room for a thread") from None
-            self._stop_reader = stop
+            self._reader = thread, stop
         self._followers += 1
 
-    def unfollow(self) -> None:
+    def unfollow(self) -> threading.Thread | None:
+        """If that stops the thread, it is returned, to be joined once `lock` is free."""
         self._followers -= 1
-        if not self._followers:
-            os.eventfd_write(self._stop_reader, 1)
+        if self._followers or not self._reader:
+            return None
+        thread, stop = self._reader
+        os.eventfd_write(stop, 1)
+        return thread
 
     def _read_until(self, stop: int) -> None:
         events = select.poll()
@@ -256,9 +261,10 @@ class Watcher(Generic[T]):
             for listener in [*self._usual_watch, *self._places]:
                 self.forget(listener)
             with self._instance.lock:
-                if self._on_event:
-                    self._on_event = None
-                    self._instance.unfollow()
+                reader = self._instance.unfollow() if self._on_event else None
+                self._on_event = None
+            if reader:
+                reader.join()
 
     def is_quiet(self) -> bool:
         """Whether there is no event to take. It does not block, and is False if it would have to."""

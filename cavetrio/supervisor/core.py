@@ -64,6 +64,8 @@ class Supervisor:
                 for close in (*(lane.close for lane in self._lanes.values()), *self.on_close):
                     close()
                 self.nursery.cancel_scope.cancel()
+            for lane in self._lanes.values():
+                await lane.wait_for_guards()
             if audit := self._audit:
                 self._audit = None
                 await audit.aclose()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -108,6 +109,7 @@ class Lane:
         # By workspace and repository, the least recently used first.
         self._places: dict[tuple[str | None, str | None], _Place] = {}
         self._start: _Start | None = None
+        self._released: weakref.WeakSet[Guard] = weakref.WeakSet()  # each lives for as long as its thread
         self._is_closed = False
 
     @property
@@ -224,6 +226,7 @@ class Lane:
                 return
             if not place.is_in_use:
                 self._places.pop(key).close()
+                self._released.update(filter(None, [place.guard]))
 
     async def _run_keeper(self, start: _Start, keeper: Keeper | None) -> None:
         try:
@@ -254,9 +257,6 @@ class Lane:
                 place.close_pools()
             if keeper:
                 await keeper.aclose()
-            for place in list(self._places.values()):
-                if place.guard:
-                    await place.guard.finish(None)  # for the sessions that were still open
             start.done.set()
 
     async def _start_template(self, keeper: Keeper, level: Level) -> None:
@@ -302,3 +302,9 @@ class Lane:
         self._is_closed = True
         for place in self._places.values():
             place.close()
+            self._released.update(filter(None, [place.guard]))
+
+    async def wait_for_guards(self) -> None:
+        """After `close`, once the keeper has gone. They still judge what open sessions have left."""
+        for guard in list(self._released):
+            await guard.finish(None)

@@ -368,3 +368,12 @@ def test_measuring_scratch_space_leaves_its_times_alone(tmp_path):
     os.utime(tmp_path / "folder", (1, 2))
     assert scratch.size_of(str(tmp_path)) > 100_000
     assert (tmp_path / "folder").stat().st_atime == 1
+
+
+def test_a_long_temporary_folder_leaves_name_look_ups_working(tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 40)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    policy = {"isolation": "landlock", "network": {"allow": ["example.invalid"]}}
+    with open_sandbox_sync(policy=policy) as box:
+        done = box.run(["getent", "ahostsv4", "example.invalid"])
+    assert done.exit_code == 0 and b"example.invalid" in done.stdout

@@ -8,6 +8,7 @@ import os
 import time
 
 from ...linux.paths import have_changed
+from ...linux.processes import Descriptor
 from ...linux.sockets import Socket
 from ...wire import layout
 from ..level import binds_of, fingerprint
@@ -70,7 +71,8 @@ class LandlockSite:
 
     def handles(self) -> list[int]:
         name_server = Socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        name_server.bind(self.name_server)
+        with Descriptor(self.door) as door:  # the temporary folder's path may be too long for a socket
+            name_server.bind(f"/proc/self/fd/{door}/{os.path.basename(self.name_server)}")
         return [os.dup(self._warden), name_server.detach(), os.open(self.door, os.O_PATH)]
 
     def kill(self, *, but: Collection[int] = ()) -> None:

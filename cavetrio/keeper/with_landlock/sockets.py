@@ -11,7 +11,7 @@ import os
 import select
 import socket
 
-from ...linux.processes import poll_one
+from ...linux.processes import Descriptor, poll_one
 from .. import connector
 from ..ward import Refused
 from .socket_files import SocketFiles
@@ -176,7 +176,8 @@ class Sockets:
             ):
                 server.settimeout(_NAME_PATIENCE)
                 server.bind("")  # the kernel picks a name, for the answer
-                server.connect(self._places.site.name_server)
+                with Descriptor(self._places.site.name_server) as file:
+                    server.connect(f"/proc/self/fd/{file}")
                 while query := queries.read(int.from_bytes(queries.read(2))):
                     server.send(query)
                     answer = server.recv(0xFFFF)

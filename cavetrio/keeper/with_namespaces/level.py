@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import _thread
+import gc
 import os
 
 from ...linux import capabilities, namespaces, prctl, processes
@@ -93,6 +94,7 @@ class _Namespaces:
         notes = size_notes.open_pipe() if links.guard else ()
 
         def run_cell() -> None:
+            gc.freeze()  # collecting one of the keeper's sockets would close whatever has its number by then
             processes.close_all_but(link.fileno(), *lent, *([far.fileno()] if far else []), *notes[:1])
             site = NamespaceSite(self._blueprint, view, links.borrowed, is_guarded=far is not None)
             if far:
