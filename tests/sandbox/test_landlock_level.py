@@ -374,6 +374,6 @@ def test_a_long_temporary_folder_leaves_name_look_ups_working(tmp_path, monkeypa
     (folder := tmp_path / ("long" * 40)).mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
     policy = {"isolation": "landlock", "network": {"allow": ["example.invalid"]}}
-    with open_sandbox_sync(policy=policy) as box:
+    with cavetrio.open_sandbox_sync(policy=policy) as box:
         done = box.run(["getent", "ahostsv4", "example.invalid"])
     assert done.exit_code == 0 and b"example.invalid" in done.stdout

@@ -222,11 +222,11 @@ async def test_the_loop_runs_while_a_secret_is_masked_in_a_large_value(snippet_e
     monkeypatch.setattr(
         Redactor, "redact_text", lambda *given: threads.add(threading.get_ident()) or mask(*given)
     )
-    options = {"policy": {"credentials": {"KEY": {"expose": True}}}, "secrets": {"KEY": "sk-123456"}}
+    options = {"policy": {"credentials": {"KEY": {"expose": True}}}, "secrets": {"KEY": "sk-q7Zr2x"}}
     async with cavetrio.open_sandbox(snippet_entry, **options) as box:
         threads.clear()
         result = await snippet(box, "import os; result = [os.environ['KEY']] * 20_000")
-    assert result.value == ["*********"] * 20_000
+    assert set(result.value) == {"*********"} and len(result.value) == 20_000
     assert threading.get_ident() not in threads
 
 
