@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import resource
 from collections.abc import Mapping
@@ -130,6 +131,8 @@ def prepare(options: Options) -> Setup:
                 policy_files=files,
             )
             plans[role, rules] = attrs.evolve(plan, section=section, policy=policy, ceiling=ceiling)
+    if any(plan.trees or plan.workspaces for plan in plans.values()):
+        importlib.import_module("..guards", __package__)  # or the first call would stall the loop for it
     _make_folders([rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)])
     return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, lock)
 
