@@ -21,7 +21,7 @@ from .files import Name
 from .history import History
 from .masks import masks_for
 from .replays import runnable_in, without_commands
-from .secrets import Secrets
+from .secrets import Secrets, is_own_symlink
 from .startup import Refusal, StartupFiles, moved_aside
 from .walk import Trees, Walk, is_too_deep, look_again
 
@@ -344,7 +344,12 @@ class Index:
 
     def _pins_its_link(self, link: Entry) -> bool:
         targets = [each for each in link.children.values() if self.walk and each in self.walk.marks]
-        return not targets or any(self._mark_of(each, self.walk.marks[each]) for each in targets)  # type: ignore[union-attr]
+        if targets:
+            return any(self._mark_of(each, self.walk.marks[each]) for each in targets)  # type: ignore[union-attr]
+        # The user's link may lead to a secret later. No default hides what a call's own leads to.
+        scope = self.guards.scope_at(link.path, False)
+        is_default = scope.is_default_secret and not (scope.has_stronger_rule or link.symlink)
+        return not (is_default and is_own_symlink(link.path))
 
 
 def _is_scratch_space(path: str) -> bool:

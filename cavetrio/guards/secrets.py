@@ -202,7 +202,7 @@ class Secrets:
         if claim and claim.identity in (None, identity):
             self._claimed.add(entry)
             return True
-        if entry.symlink and _is_own_symlink(entry.symlink.path):
+        if entry.symlink and is_own_symlink(entry.symlink.path):
             return True
         if entry.seen.is_folder:
             return ledger.has_contents(identity, "own", b"")
@@ -218,7 +218,7 @@ class Secrets:
         return True
 
 
-def _is_own_symlink(path: str) -> bool:
+def is_own_symlink(path: str) -> bool:
     with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
         if (found := name.status()) and (contents := name.read()):
             return name.key in _claims or ledger.has_contents(found.identity, "own", contents.data)

@@ -279,6 +279,16 @@ def test_a_call_makes_and_removes_a_virtual_environment_named_like_a_secret(proj
     project.works(".env/bin/python -c pass; rm -r .env")
 
 
+def test_a_dangling_symlink_with_a_secrets_name_can_be_removed_only_if_a_call_made_it(project):
+    project.host("ln -s later .env.users")
+    project.works("mkdir .env.d .env.d/lib; ln -s lib .env.d/lib64; ln -s nowhere .env.own")
+    project.works("rmdir .env.d/lib")
+    project.works("rm .env.d/lib64 .env.own")
+    project.call("rm .env.users || true")
+    assert (project.top / ".env.users").is_symlink()
+    assert not (project.top / ".env.own").is_symlink()
+
+
 def test_a_file_that_is_granted_for_reading_names_itself_when_it_refuses_a_change(project):
     with open_sandbox_sync(
         policy={"extends": "coding", "filesystem": {"read": [f"{project.top}/.env"]}}
