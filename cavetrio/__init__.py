@@ -18,11 +18,11 @@ from .errors import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .api.blocking import BlockingSandbox, open_sandbox_sync
+    from .api.sandbox import Events, Sandbox, Session, open_sandbox
+    from .doctor import verify_conformance
     from .policy import Policy
-    from .supervisor.blocking import BlockingSandbox, open_sandbox_sync
-    from .supervisor.conformance import verify_conformance
-    from .supervisor.result import Denial, Event, Result, Tool, Usage
-    from .supervisor.sandbox import Events, Sandbox, Session, open_sandbox
+    from .results import Denial, Event, Result, Tool, Usage
     from .worker.api import host, progress, tool
 
 __all__ = [
@@ -54,13 +54,13 @@ __all__ = [
 
 _HOMES = {
     "policy": ("Policy",),
-    "supervisor.blocking": ("BlockingSandbox", "open_sandbox_sync"),
-    "supervisor.conformance": ("verify_conformance",),
-    "supervisor.result": ("Denial", "Event", "Result", "Tool", "Usage"),
-    "supervisor.sandbox": ("Events", "Sandbox", "Session", "open_sandbox"),
+    "api.blocking": ("BlockingSandbox", "open_sandbox_sync"),
+    "doctor": ("verify_conformance",),
+    "results": ("Denial", "Event", "Result", "Tool", "Usage"),
+    "api.sandbox": ("Events", "Sandbox", "Session", "open_sandbox"),
     "worker.api": ("host", "progress", "tool"),
 }
-_LINUX_ONLY = ("supervisor.blocking", "supervisor.sandbox")
+_LINUX_ONLY = ("api.blocking", "api.sandbox")
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
 

@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .supervisor.result import Result
+    from .results import Result
 
 
 class SandboxError(Exception):

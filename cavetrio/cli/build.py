@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
+from ..api.blocking import BlockingSandbox
+from ..doctor import verify_conformance
 from ..errors import PolicyError
+from ..lock.file import write_lock
 from ..policy import load_policy
-from ..supervisor.blocking import BlockingSandbox
-from ..supervisor.conformance import verify_conformance
 from ..supervisor.core import Supervisor
 from ..supervisor.host_functions import HostFunctions, call_here
-from ..supervisor.lock import write_lock
 from ..supervisor.setup import Options, policy_root
 from .options import opening, policy_options
 from .terminal import printable

@@ -8,8 +8,8 @@ import textwrap
 import attrs
 import click
 
-from ..supervisor.conformance import Features, Report, verify_conformance
-from ..supervisor.conformance.fixes import why_no_namespaces
+from ..doctor import Features, Report, verify_conformance
+from ..doctor.fixes import why_no_namespaces
 from .options import json_option
 from .terminal import print_json, printable
 

@@ -11,12 +11,12 @@ import click
 from ruamel.yaml import YAML
 
 from ..errors import CallRefused, PolicyError, SandboxError
-from ..supervisor import learning
+from ..learn import learning
+from ..results import Result
 from ..supervisor.core import Supervisor
 from ..supervisor.endings import with_hint
 from ..supervisor.job import Job
 from ..supervisor.requests import Arguments
-from ..supervisor.result import Result
 from ..supervisor.setup import Options
 from .options import call_options, json_option, opening, root_option, secret_option
 from .signals import run_until_signalled

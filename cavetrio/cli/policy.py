@@ -15,15 +15,15 @@ import click
 
 from ..errors import CallRefused, SandboxError
 from ..policy import load_policy
-from ..policy.access import Verdict, explain_connect, explain_exec, explain_path, explain_workspace
-from ..policy.ceiling import widenings
-from ..policy.hints import syscall_hint
-from ..policy.hosts import parse_authority
-from ..policy.model import Origin
-from ..policy.plan import Plan, compile_plan
-from ..policy.problems import visible
-from ..policy.schema import json_schema
-from ..policy.syscalls import explain_syscall
+from ..policy.compiling.plan import Plan, compile_plan
+from ..policy.explaining.access import Verdict, explain_connect, explain_exec, explain_path, explain_workspace
+from ..policy.explaining.ceiling import widenings
+from ..policy.explaining.hints import syscall_hint
+from ..policy.language.hosts import parse_authority
+from ..policy.language.model import Origin
+from ..policy.language.problems import visible
+from ..policy.language.schema import json_schema
+from ..policy.syscalls.checks import explain_syscall
 from ..staging import find_interpreter, stage
 from ..wire.blueprint import Role
 from .options import json_option, root_option
@@ -235,8 +235,8 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...], workspace:
     path = os.path.join(workspace or "", os.path.expanduser(target))
     if sys.platform != "linux":  # the walk that finds guarded symlinks needs it
         return explain_path(plan, access, path, workspace)
-    from ..guards import explain_on_disk
     from ..supervisor.denials import with_repository
+    from ..workspace.guards import explain_on_disk
 
     return explain_on_disk(with_repository(plan, workspace), access, path, workspace)
 

@@ -9,13 +9,13 @@ from functools import partial
 import attrs
 
 from ..errors import PolicyError
-from ..policy.file_names import check_missing_grant
-from ..policy.idle_rules import idle_rules
-from ..policy.loader import PolicySource, read_policy
-from ..policy.model import Origin, Rule, Rules
-from ..policy.plan import compile_plan
-from ..policy.problems import Problem, Problems
-from ..policy.syscalls import syscall_problems
+from ..policy.compiling.file_names import check_missing_grant
+from ..policy.compiling.plan import compile_plan
+from ..policy.explaining.idle_rules import idle_rules
+from ..policy.language.loader import PolicySource, read_policy
+from ..policy.language.model import Origin, Rule, Rules
+from ..policy.language.problems import Problem, Problems
+from ..policy.syscalls.checks import syscall_problems
 from ..staging import find_interpreter, stage
 
 

@@ -11,11 +11,11 @@ import attrs
 import click
 import trio
 
+from ..api.sandbox import open_sandbox
 from ..errors import SandboxError
 from ..linux.processes import fill_closed_streams
+from ..results import Event, Result
 from ..supervisor.requests import Arguments
-from ..supervisor.result import Event, Result
-from ..supervisor.sandbox import open_sandbox
 from .options import call_options, json_option, opening, sandbox_options
 from .signals import run_until_signalled
 from .streams import Streams, write_all

@@ -15,7 +15,7 @@ import click
 from ..errors import SandboxError, ToolFailed
 
 if TYPE_CHECKING:
-    from ..supervisor.result import Result
+    from ..results import Result
 
 # Control characters but for tab and line feed, the marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import attrs
 import click
 
+from ..api.sandbox import open_sandbox
 from ..errors import CallRefused, SandboxError, ToolFailed
-from ..supervisor.result import Result, Tool
-from ..supervisor.sandbox import open_sandbox
+from ..results import Result, Tool
 from ..wire import codec
 from .options import call_options, json_option, opening, sandbox_options
 from .signals import run_until_signalled

@@ -6,7 +6,7 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Literal
 
-from ..policy.hosts import parse_authority
+from ..policy.language.hosts import parse_authority
 from .refusal import Refusal
 
 STAND_INS = IPv4Network("198.18.0.0/15")  # set aside for benchmarks, so no real host is hidden

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from ..linux.processes import memory_file
-from ..policy.hosts import is_address
+from ..policy.language.hosts import is_address
 
 _PEM = serialization.Encoding.PEM
 _SIGNS_CERTIFICATES = x509.KeyUsage(

@@ -6,7 +6,7 @@ import base64
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import CallRefused
-from ..policy.model import Credential
+from ..policy.language.model import Credential
 
 Headers = list[tuple[bytes, bytes]]
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 import attrs
 import trio
 
-from ..policy.hosts import allow_hint, find_destinations, format_authority, is_address
-from ..policy.model import Destination
+from ..policy.language.hosts import allow_hint, find_destinations, format_authority, is_address
+from ..policy.language.model import Destination
 from . import limits
 from .addresses import classify
 from .peer import Peer

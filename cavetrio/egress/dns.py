@@ -6,8 +6,8 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 
-from ..policy.hosts import allow_hint, canonical_host, host_matches, is_address
-from ..policy.model import Destination
+from ..policy.language.hosts import allow_hint, canonical_host, host_matches, is_address
+from ..policy.language.model import Destination
 from . import limits
 from .addresses import STAND_INS
 from .refusal import Denial

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import trio
 
-from ..policy.hosts import canonical_host, format_authority, is_address
+from ..policy.language.hosts import canonical_host, format_authority, is_address
 from . import limits
 from .addresses import read_authority
 from .dial import Route

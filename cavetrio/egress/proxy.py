@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..policy.hosts import canonical_host, format_authority, host_matches
-from ..policy.model import Credential, Destination
+from ..policy.language.hosts import canonical_host, format_authority, host_matches
+from ..policy.language.model import Credential, Destination
 from . import limits, opening, stores
 from .addresses import PROXY_ADDRESS, read_authority
 from .credentials import placeholder

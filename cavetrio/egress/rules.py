@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 import attrs
 import h11
 
-from ..policy.hosts import decode_path, format_authority, path_matches
-from ..policy.model import Destination
+from ..policy.language.hosts import decode_path, format_authority, path_matches
+from ..policy.language.model import Destination
 from .addresses import read_authority
 from .credentials import Headers
 from .refusal import Denial, Refusal

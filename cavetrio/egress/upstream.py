@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import attrs
 
-from ..policy.hosts import format_authority, is_address, parse_authority
+from ..policy.language.hosts import format_authority, is_address, parse_authority
 from . import limits
 from .peer import Peer
 from .refusal import Denial, Refusal

@@ -12,7 +12,7 @@ import attrs
 
 from .. import Sandbox
 from ..errors import CallRefused, LimitExceeded, SandboxError, ToolFailed
-from ..supervisor.result import Result, Tool
+from ..results import Result, Tool
 
 _LONGEST_OUTPUT = 30_000  # characters: a model's context is far smaller than limits.output
 _MOST_NAMES = 20

@@ -16,13 +16,13 @@ from ..linux import processes
 from ..linux.libc import syscall
 from ..linux.sockets import Socket
 from ..wire import packets
-from .ward import Refused
+from .cell_broker import Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..linux.seccomp import Notification
     from ..wire.blueprint import Blueprint
-    from .ward import Ward
+    from .cell_broker import Ward
 
 _LONGEST_ADDRESS = 128
 _MAPPED_IPV4 = bytes(10) + b"\xff\xff"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from ..linux.seccomp import Notification
     from ..wire.blueprint import BindMode, Blueprint, View
-    from .ward import Ward
+    from .cell_broker import Ward
 
     class Site(Protocol):
         """One cell's processes and scratch space."""

@@ -15,9 +15,9 @@ import sys
 from ..linux.processes import open_pidfd
 from ..linux.sockets import Socket, packet_pair
 from ..wire import bulk, packets
+from .broker import Referee
 from .launch import become_template
 from .level import CellLinks, fork, run_and_exit
-from .referee import Referee
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

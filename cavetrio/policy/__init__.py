@@ -1,6 +1,6 @@
 """Reads policies and compiles them to plans, without side effects. Runs in the host."""
 
-from .loader import PRESETS, Policy, PolicySource, load_policy
-from .problems import BadPolicy, Problem
+from .language.loader import PRESETS, Policy, PolicySource, load_policy
+from .language.problems import BadPolicy, Problem
 
 __all__ = ["PRESETS", "BadPolicy", "Policy", "PolicySource", "Problem", "load_policy"]

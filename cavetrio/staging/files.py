@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from ..errors import PolicyError
 from ..linux.pathnames import is_beneath
-from ..policy.guards import is_default_secret
+from ..policy.compiling.guards import is_default_secret
 
 MAX_FILES = 100_000
 MAX_BYTES = 512 << 20

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from ..errors import PolicyError
-from ..policy.guards import is_default_secret
-from ..policy.model import Rule
+from ..policy.compiling.guards import is_default_secret
+from ..policy.language.model import Rule
 from .files import Files, escape
 
 MAX_PACKAGE_DATA_BYTES = 16 << 20

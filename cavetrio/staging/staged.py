@@ -9,7 +9,7 @@ import attrs
 
 from ..errors import PolicyError
 from ..linux.pathnames import is_beneath
-from ..policy.model import Rule
+from ..policy.language.model import Rule
 from .editables import find_editables
 from .entry import default_root, entry_file, is_package, outermost_package, place_entry
 from .files import Files

@@ -6,12 +6,12 @@ import time
 
 import trio
 
+from ..results import Result, Usage
 from . import denials, endings, files
 from .cell import Cell
 from .exchange import Exchange
 from .gate import Gate
 from .job import Job
-from .result import Result, Usage
 from .transcript import Transcript
 
 _BRIEF = 0.01  # seconds; of a command that ran for longer, the cell has figures for the whole tree

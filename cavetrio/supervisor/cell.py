@@ -21,8 +21,8 @@ from .keeper import FilesChanged, Keeper
 from .threads import in_thread
 
 if TYPE_CHECKING:
-    from ..guards import CellLink, Guard
     from ..wire.blueprint import Masks, View
+    from ..workspace.guards import CellLink, Guard
 
 T = TypeVar("T")
 

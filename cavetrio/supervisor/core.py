@@ -9,23 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from ..audit import records
 from ..errors import PolicyError
 from ..linux import landlock
-from ..policy.model import Rules
-from . import endings, records, requests
+from ..policy.language.model import Rules
+from ..results import Result, Tool, Usage
+from . import endings, requests
 from .call import run_call
 from .job import Job, Kind
 from .keeper import Keeper, cannot_confine
 from .lane import Lane
 from .requests import Arguments, PathLike, StepArguments
-from .result import Result, Tool, Usage
 from .setup import Options, Setup, prepare
 from .threads import in_thread
 from .transcript import Transcript
 
 if TYPE_CHECKING:
+    from ..audit.log import AuditLog, Record
     from ..wire.blueprint import Role
-    from .audit import AuditLog, Record
     from .host_functions import HostFunctions
     from .session import SessionState
 
@@ -84,7 +85,7 @@ class Supervisor:
         if not landlock.kernel_abi():
             raise cannot_confine("this kernel has no Landlock")
         if self.options.audit is not None:
-            from .audit import AuditLog
+            from ..audit.log import AuditLog
 
             self._audit = AuditLog(self.options.audit)
         keeper = Keeper()  # first, so that its interpreter starts while the policy is compiled

@@ -23,10 +23,10 @@ import attrs
 
 from ..errors import CallRefused, SandboxError, ToolFailed
 from ..linux.pathnames import is_beneath
-from ..policy import hints
-from ..policy.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
-from ..policy.model import Origin
-from ..policy.plan import Grant, Plan
+from ..policy.compiling.plan import Grant, Plan
+from ..policy.explaining import hints
+from ..policy.explaining.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
+from ..policy.language.model import Origin
 from ..wire import layout
 from .complaints import (
     REFUSALS,
@@ -79,7 +79,7 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
 
 
 def from_guard(job: Job, kind: str, path: str, hint: str | None) -> Denied:
-    from ..guards import explain_refusal
+    from ..workspace.guards import explain_refusal
 
     return kind, path, hint or explain_refusal(_plan_with_repository(job), kind, path, job.workspace)
 
@@ -90,7 +90,7 @@ def _plan_with_repository(job: Job) -> Plan:
 
 def with_repository(plan: Plan, workspace: str | None) -> Plan:
     """A worktree's repository is granted with it."""
-    from ..guards import reachable_repository
+    from ..workspace.guards import reachable_repository
 
     if not workspace or not (repository := reachable_repository(plan, workspace)):
         return plan
@@ -130,7 +130,7 @@ def from_failure(
         databases = databases_in(texts, start) or filter(is_database, plan_of(job).grants)
         complaints += [Complaint(errno.EACCES, path, "use database") for path in databases]
     if job.workspace and _NO_REPOSITORY in stderr[-_TAIL:] + traceback[-_TAIL:].encode(errors="replace"):
-        from ..guards import repository_refusal
+        from ..workspace.guards import repository_refusal
 
         if refusal := repository_refusal(_plan_with_repository(job), job.workspace):
             yield "read", *refusal

@@ -8,9 +8,9 @@ import signal
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CallRefused, LimitExceeded, SandboxError, ToolFailed, WorkerFailed
-from ..policy.hints import is_rule
+from ..policy.explaining.hints import is_rule
+from ..results import Result, Usage
 from . import denials
-from .result import Result, Usage
 
 if TYPE_CHECKING:
     from .exchange import Exchange

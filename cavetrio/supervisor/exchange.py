@@ -13,6 +13,7 @@ from typing import Any
 import trio
 
 from ..errors import SandboxError
+from ..results import Event, Progress
 from ..wire import codec
 from ..wire.frames import BrokenFrame, OversizedFrame
 from . import denials, endings
@@ -20,7 +21,6 @@ from .cell import Cell, CellGone
 from .gate import Gate
 from .job import Job
 from .outbox import LARGEST_PIPE, USUAL_PIPE, Outbox, widen
-from .result import Event, Progress
 from .threads import in_thread
 from .transcript import Stream, Transcript
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..policy.hints import network_hint
+from ..policy.explaining.hints import network_hint
 from .cell import Cell
 from .denials import plan_of
 from .job import Job

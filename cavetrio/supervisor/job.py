@@ -11,9 +11,9 @@ import trio
 from .files import Workspace
 
 if TYPE_CHECKING:
+    from ..results import Usage
     from .host_functions import HostFunctions
     from .lane import Lane
-    from .result import Usage
     from .session import SessionState
 
 Kind = Literal["describe", "call", "run", "step", "save"]

@@ -17,7 +17,7 @@ import trio
 
 from ..errors import IsolationError, SandboxError, WorkerFailed
 from ..linux.processes import Descriptor, fill_closed_streams, kill_by_pidfd, open_pidfd
-from ..policy.blueprints import PACKAGE_PARENT, loader_environment, start_command
+from ..policy.compiling.blueprints import PACKAGE_PARENT, loader_environment, start_command
 from ..staging import find_interpreter
 from ..wire import bulk, codec, packets
 from . import endings

@@ -12,8 +12,8 @@ import trio
 
 from ..errors import CallRefused, IsolationError, LimitExceeded, SandboxError
 from ..linux import landlock
-from ..policy.blueprints import make_blueprint, make_program, no_masks
-from ..policy.plan import Plan
+from ..policy.compiling.blueprints import make_blueprint, make_program, no_masks
+from ..policy.compiling.plan import Plan
 from . import endings
 from .cell import Cell
 from .keeper import Keeper
@@ -23,8 +23,8 @@ from .threads import in_thread
 
 if TYPE_CHECKING:
     from ..egress import Egress
-    from ..guards import Guard
     from ..wire.blueprint import BindMode, Blueprint, Level, View
+    from ..workspace.guards import Guard
 
 _CHILDREN = "/proc/thread-self/children"
 _SHORTEST_START = 30.0  # seconds that libraries have to load, however short the calls' timeout
@@ -205,7 +205,7 @@ class Lane:
             raise endings.closed()
         plan, repository, guard = self.plan, None, None
         if workspace or plan.trees:
-            from .. import guards  # a call with none of the host's folders never needs it
+            from ..workspace import guards  # a call with none of the host's folders never needs it
 
             repository = guards.reachable_repository(plan, workspace) if workspace else None
         place = self._places.pop((workspace, repository), None)

@@ -16,8 +16,8 @@ from .cell import Cell, CellGone
 from .keeper import Keeper
 
 if TYPE_CHECKING:
-    from ..guards import Guard
     from ..wire.blueprint import View
+    from ..workspace.guards import Guard
 
 _SPARES = 2  # enough for one to be cleaned and one to start while a third serves
 _COURTESY = 0.0005  # seconds in which the caller has a core, and the interpreter's lock, for its result

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ..errors import CallRefused, LimitExceeded
-from ..policy.access import explain_exec, explain_path, explain_workspace, is_scratch
-from ..policy.hints import is_rule, propose
-from ..policy.plan import Plan
+from ..policy.compiling.plan import Plan
+from ..policy.explaining.access import explain_exec, explain_path, explain_workspace, is_scratch
+from ..policy.explaining.hints import is_rule, propose
+from ..results import Tool
 from ..wire import codec, layout
-from .result import Tool
 
 PathLike = str | os.PathLike[str]
 Files = Mapping[str, bytes | bytearray | memoryview | str]

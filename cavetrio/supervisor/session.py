@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..errors import CallRefused, SandboxError
+from ..results import Result, Usage
 from . import endings, files, step_endings
 from .call import collect_files, note_guard_refusals, run_call
 from .cell import Cell
 from .exchange import Exchange
 from .gate import Gate
 from .job import Job
-from .result import Result, Usage
 from .savepoint import Said, Savepoint
 from .transcript import Transcript
 

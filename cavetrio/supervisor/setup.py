@@ -13,18 +13,18 @@ import attrs
 
 from ..errors import PolicyError
 from ..policy import Policy, PolicySource, load_policy
-from ..policy.file_names import check_missing_grant
-from ..policy.model import Rule, Rules
-from ..policy.plan import Plan, compile_plan
+from ..policy.compiling.file_names import check_missing_grant
+from ..policy.compiling.plan import Plan, compile_plan
+from ..policy.language.model import Rule, Rules
 from ..staging import Staged, find_interpreter, stage
 from .levels import LevelChoice
 from .requests import PathLike
 
 if TYPE_CHECKING:
+    from ..audit.log import AuditTarget
+    from ..lock.file import Lock
     from ..wire.blueprint import Role
-    from .audit import AuditTarget
     from .lane import Observer
-    from .lock import Lock
 
 _CALLS_FOR_EACH_CORE = 4
 _DESCRIPTORS_FOR_EACH_CALL = 40  # about twice what a cell and its worker take, to leave the host its share
@@ -65,7 +65,7 @@ class Setup:
 
     @cached_property
     def policy_hash(self) -> str:
-        from .fingerprints import digest, of_settings
+        from ..lock.fingerprints import digest, of_settings
 
         return digest(of_settings(self.policy, self.staged.root))
 
@@ -98,7 +98,7 @@ def prepare(options: Options) -> Setup:
     sections = policy.sections().values()
     for rules in sections:  # a section's filter is compiled only when it is first used
         if rules.allow_syscalls or rules.deny_syscalls:
-            from ..policy.syscalls import syscall_problems
+            from ..policy.syscalls.checks import syscall_problems
 
             for wrong, message, hint in syscall_problems(rules.allow_syscalls, rules.deny_syscalls):
                 raise PolicyError("cave_sandbox_profile_invalid", f"{wrong.origin}: {message}", hint)
@@ -106,14 +106,14 @@ def prepare(options: Options) -> Setup:
     staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
     lock = None
     if options.lock is not None:
-        from .lock import Lock
+        from ..lock.file import Lock
 
         lock = Lock(options.lock)
         _check_lock(lock, policy, staged)
     narrowed: dict[Rules, Rules] = {}
     if ceiling:
-        from ..guards import with_linked_guards
-        from ..policy.ceiling import check_ceiling
+        from ..policy.explaining.ceiling import check_ceiling
+        from ..workspace.guards import with_linked_guards
 
         check_ceiling(
             policy, ceiling, [*files, *staged.code, *filter(None, [find_interpreter().environment])]
@@ -132,7 +132,9 @@ def prepare(options: Options) -> Setup:
             )
             plans[role, rules] = attrs.evolve(plan, section=section, policy=policy, ceiling=ceiling)
     if any(plan.trees or plan.workspaces for plan in plans.values()):
-        importlib.import_module("..guards", __package__)  # or the first call would stall the loop for it
+        importlib.import_module(
+            "..workspace.guards", __package__
+        )  # or the first call would stall the loop for it
     _make_folders([rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)])
     return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, lock)
 

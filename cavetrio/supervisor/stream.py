@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ..results import Event, Result
 from .call import run_call
 from .job import Job
-from .result import Event, Result
 from .transcript import Transcript
 
 if TYPE_CHECKING:

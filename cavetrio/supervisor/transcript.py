@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..results import Denial, Event
 from .job import Job
-from .result import Denial, Event
 
 if TYPE_CHECKING:
     from .masking import Masker

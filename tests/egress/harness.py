@@ -14,7 +14,7 @@ import trio.testing
 
 from cavetrio.egress import PROXY_ADDRESS, CallEgress, Egress, dial
 from cavetrio.egress.authority import Authority
-from cavetrio.policy.model import Destination
+from cavetrio.policy.language.model import Destination
 
 SECRET = "sk-live/9f8e+7d6c5b4a=3210"
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)

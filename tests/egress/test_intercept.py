@@ -9,7 +9,7 @@ import trio
 
 from cavetrio.egress.authority import Authority
 from cavetrio.egress.credentials import placeholder
-from cavetrio.policy.model import Credential, Destination
+from cavetrio.policy.language.model import Credential, Destination
 from tests.egress.harness import (
     SECRET,
     SERVER_CA,

@@ -31,7 +31,7 @@ from cavetrio.egress.rules import Site, check_request, read_target
 from cavetrio.egress.scrub import WebSocketScrubber
 from cavetrio.egress.upstream import UpstreamSettings
 from cavetrio.errors import CallRefused, IsolationError
-from cavetrio.policy.model import Credential, Destination
+from cavetrio.policy.language.model import Credential, Destination
 from tests.egress.harness import SECRET, SERVER_CA, client_hello, dns_query
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -326,7 +326,7 @@ import sys
 from cavetrio.egress import Redactor
 assert not {"trio", "ssl"} & set(sys.modules)
 from cavetrio.egress import CallEgress, Egress
-from cavetrio.policy.model import Destination
+from cavetrio.policy.language.model import Destination
 CallEgress(Egress([Destination("a.test")], [], {}), {}, print, print)
 assert not {"h11", "cryptography"} & set(sys.modules)
 """

@@ -13,7 +13,7 @@ from cavetrio.egress import dial, limits
 from cavetrio.egress.hello import ACCESS_DENIED_ALERT
 from cavetrio.egress.peer import CHUNK, Peer
 from cavetrio.egress.relay import relay
-from cavetrio.policy.model import Credential, Destination
+from cavetrio.policy.language.model import Credential, Destination
 from tests.egress.harness import SERVER_CA, Call, client_hello, echo, named, read_all, read_until
 
 

@@ -12,7 +12,7 @@ import trio
 from cavetrio.egress import Redactor, limits
 from cavetrio.egress.compressed import CompressedScrubber
 from cavetrio.egress.refusal import Denial
-from cavetrio.policy.model import Credential
+from cavetrio.policy.language.model import Credential
 from tests.egress.harness import SECRET, Call, Site, ask, named, read_all, read_message, read_until, replying
 
 HERE, ELSEWHERE = Credential("KEY", "api.test"), Credential("KEY", "other.test")

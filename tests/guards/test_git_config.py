@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from cavetrio.guards import git_config, vetting
+from cavetrio.workspace.guards import git_config, vetting
 
 pytestmark = pytest.mark.host_only
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import pytest
 
 from cavetrio.errors import CallRefused
-from cavetrio.guards import masks as masks_module
-from cavetrio.guards.calls import Calls
-from cavetrio.guards.index import Index
-from cavetrio.guards.walk import Abandoned, Trees
 from cavetrio.linux import inotify
-from cavetrio.policy.guards import compile_guards
-from cavetrio.policy.model import Rule, Rules
+from cavetrio.policy.compiling.guards import compile_guards
+from cavetrio.policy.language.model import Rule, Rules
+from cavetrio.workspace.guards import masks as masks_module
+from cavetrio.workspace.guards.calls import Calls
+from cavetrio.workspace.guards.index import Index
+from cavetrio.workspace.guards.walk import Abandoned, Trees
 
 
 class Masks(NamedTuple):
@@ -382,11 +382,11 @@ def test_closing_abandons_a_scan(project, monkeypatch):
 
 SCRIPT = """
 import os, subprocess, sys
-from cavetrio.policy.guards import compile_guards
-from cavetrio.policy.model import Rules
-from cavetrio.guards.calls import Calls
-from cavetrio.guards.index import Index
-from cavetrio.guards.walk import Trees
+from cavetrio.policy.compiling.guards import compile_guards
+from cavetrio.policy.language.model import Rules
+from cavetrio.workspace.guards.calls import Calls
+from cavetrio.workspace.guards.index import Index
+from cavetrio.workspace.guards.walk import Trees
 os.chdir(sys.argv[1])
 index = Index(compile_guards(Rules(), protected=(), spared=()), Trees({sys.argv[1]: True}), (), Calls())
 index.catch_up()

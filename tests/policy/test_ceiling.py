@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from cavetrio.errors import PolicyError
 from cavetrio.policy import PRESETS, load_policy
-from cavetrio.policy.ceiling import check_ceiling, widenings
-from cavetrio.policy.guards import compile_guards
+from cavetrio.policy.compiling.guards import compile_guards
+from cavetrio.policy.explaining.ceiling import check_ceiling, widenings
 
 
 @pytest.fixture(autouse=True)

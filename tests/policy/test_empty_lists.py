@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cavetrio.policy import load_policy
-from cavetrio.policy.ceiling import widenings
+from cavetrio.policy.explaining.ceiling import widenings
 from tests.support import cli_here
 
 WIDE = """\

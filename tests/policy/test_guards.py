@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cavetrio.policy.globs import check_glob
-from cavetrio.policy.guards import compile_guards, is_default_secret
-from cavetrio.policy.model import Origin, Rule, Rules
+from cavetrio.policy.compiling.guards import compile_guards, is_default_secret
+from cavetrio.policy.language.globs import check_glob
+from cavetrio.policy.language.model import Origin, Rule, Rules
 
 
 def guards_for(*, protected=(), spared=(), **lists):

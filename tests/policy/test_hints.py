@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 import cavetrio
 from cavetrio import PolicyError
 from cavetrio.linux.pathnames import is_beneath
-from cavetrio.policy import hints
-from cavetrio.policy.access import explain_connect, explain_exec, explain_path, explain_workspace
-from cavetrio.policy.syscalls import explain_syscall
+from cavetrio.policy.explaining import hints
+from cavetrio.policy.explaining.access import explain_connect, explain_exec, explain_path, explain_workspace
+from cavetrio.policy.syscalls.checks import explain_syscall
 from cavetrio.supervisor.setup import Options, prepare
 from tests.support import cli_here, write_files
 

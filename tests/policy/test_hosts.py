@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cavetrio.policy.hosts import (
+from cavetrio.policy.language.hosts import (
     Unbounded,
     allow_hint,
     canonical_host,
@@ -16,7 +16,7 @@ from cavetrio.policy.hosts import (
     parse_destination,
     path_matches,
 )
-from cavetrio.policy.model import Destination
+from cavetrio.policy.language.model import Destination
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from cavetrio.errors import PolicyError
 from cavetrio.policy import PRESETS, Policy, load_policy
-from cavetrio.policy.model import Condition, Credential, Destination, Limits, Origin, Rules
-from cavetrio.policy.schema import json_schema
+from cavetrio.policy.language.model import Condition, Credential, Destination, Limits, Origin, Rules
+from cavetrio.policy.language.schema import json_schema
 
 
 @pytest.fixture(autouse=True)

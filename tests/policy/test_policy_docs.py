@@ -8,9 +8,9 @@ from ruamel.yaml import YAML
 
 from cavetrio.cli.policy_checks import check_policy
 from cavetrio.policy import load_policy
-from cavetrio.policy.ceiling import widenings
-from cavetrio.policy.keys import DOCUMENT_KEYS, KEYS
-from cavetrio.policy.schema import json_schema
+from cavetrio.policy.explaining.ceiling import widenings
+from cavetrio.policy.language.keys import DOCUMENT_KEYS, KEYS
+from cavetrio.policy.language.schema import json_schema
 
 PROJECT = Path(__file__).parents[2]
 PAGE = (PROJECT / "docs/policy.md").read_text()

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cavetrio.errors import PolicyError
-from cavetrio.policy.model import Condition, Rule, Rules, SyscallRule
-from cavetrio.policy.seccomp_filter import compile_filter, worker_filter
-from cavetrio.policy.syscall_table import CALLS, SHARED_NUMBERS
-from cavetrio.policy.syscalls import explain_syscall, syscall_problems, syscall_widenings
+from cavetrio.policy.language.model import Condition, Rule, Rules, SyscallRule
+from cavetrio.policy.syscalls.checks import explain_syscall, syscall_problems, syscall_widenings
+from cavetrio.policy.syscalls.seccomp_filter import compile_filter, worker_filter
+from cavetrio.policy.syscalls.table import CALLS, SHARED_NUMBERS
 
 TOKENS = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 ALLOW, NOTIFY, ERRNO, KILL_PROCESS = 0x7FFF0000, 0x7FC00000, 0x50000, 0x80000000

@@ -11,11 +11,11 @@ from pathlib import Path
 import pyseccomp
 import pytest
 
-from cavetrio.policy.model import Condition, Rule, Rules, SyscallRule
-from cavetrio.policy.seccomp_filter import compile_filter, worker_filter
-from cavetrio.policy.syscall_clauses import Decisions
-from cavetrio.policy.syscall_table import CALLS, GROUPS, SHARED_NUMBERS
-from cavetrio.policy.syscalls import MAX_CONDITIONS, explain_syscall
+from cavetrio.policy.language.model import Condition, Rule, Rules, SyscallRule
+from cavetrio.policy.syscalls.checks import MAX_CONDITIONS, explain_syscall
+from cavetrio.policy.syscalls.clauses import Decisions
+from cavetrio.policy.syscalls.seccomp_filter import compile_filter, worker_filter
+from cavetrio.policy.syscalls.table import CALLS, GROUPS, SHARED_NUMBERS
 from tests.policy import syscall_harness
 
 NUMBERS = {name: SHARED_NUMBERS.get(name) or pyseccomp.resolve_syscall(0, name) for name in CALLS}

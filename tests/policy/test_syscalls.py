@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cavetrio.policy.loader import load_policy
-from cavetrio.policy.model import Condition, Origin, Rules, SyscallRule
-from cavetrio.policy.syscall_conditions import all_hold, can_hold
-from cavetrio.policy.syscall_table import CALLS, GROUPS
-from cavetrio.policy.syscalls import (
+from cavetrio.policy.language.loader import load_policy
+from cavetrio.policy.language.model import Condition, Origin, Rules, SyscallRule
+from cavetrio.policy.syscalls.checks import (
     MAX_CONDITIONS,
     explain_syscall,
     syscall_hint,
     syscall_problems,
     syscall_widenings,
 )
+from cavetrio.policy.syscalls.conditions import all_hold, can_hold
+from cavetrio.policy.syscalls.table import CALLS, GROUPS
 
 MANUAL = Path(__file__).parents[2] / "docs/syscalls.md"
 HERE = Origin("policy.yaml", 3, 11)

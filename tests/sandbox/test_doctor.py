@@ -11,9 +11,10 @@ import attrs
 import pytest
 
 import cavetrio
+from cavetrio import doctor as conformance
+from cavetrio.doctor import Features, fixes, probes, rig
 from cavetrio.linux import landlock
-from cavetrio.supervisor import conformance, lane
-from cavetrio.supervisor.conformance import Features, fixes, probes, rig
+from cavetrio.supervisor import lane
 from tests.support import LEVEL, cli, descendants
 
 PAGE = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
@@ -24,7 +25,7 @@ GOOD_HOST = Features("linux", "6.8.0-31-generic", "x86_64", 4, "2.5.5", user_nam
 UNCONFINED = """
 import contextlib, importlib, json, os, pickle, random, socket, sys, threading
 import cavetrio
-from cavetrio.supervisor.conformance import rig
+from cavetrio.doctor import rig
 from cavetrio.worker.channel import Channel
 
 class Unconfined(contextlib.AbstractContextManager):

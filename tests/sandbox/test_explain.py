@@ -10,9 +10,9 @@ from contextlib import ExitStack
 import pytest
 
 from cavetrio import PolicyError, open_sandbox_sync
-from cavetrio.guards import explain_on_disk
-from cavetrio.policy.access import explain_connect, explain_exec
+from cavetrio.policy.explaining.access import explain_connect, explain_exec
 from cavetrio.supervisor.setup import Options, prepare
+from cavetrio.workspace.guards import explain_on_disk
 from tests.support import LEVEL, snippet
 
 FOLDERS = ["a", "b", "c", ".ssh", ".git", "hooks"]

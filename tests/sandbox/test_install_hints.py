@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from cavetrio import open_sandbox_sync
-from cavetrio.policy.hints import is_rule
+from cavetrio.policy.explaining.hints import is_rule
 from tests.support import write_files
 
 WHEEL = {

@@ -15,13 +15,13 @@ from pathlib import Path
 import pytest
 
 import cavetrio
-from cavetrio.guards.calls import Calls
-from cavetrio.guards.index import Index
-from cavetrio.guards.walk import Trees
 from cavetrio.keeper.with_landlock import places, scratch
-from cavetrio.keeper.with_landlock.territory import Territory
-from cavetrio.policy.guards import compile_guards
-from cavetrio.policy.model import Rules
+from cavetrio.keeper.with_landlock.path_rules import Territory
+from cavetrio.policy.compiling.guards import compile_guards
+from cavetrio.policy.language.model import Rules
+from cavetrio.workspace.guards.calls import Calls
+from cavetrio.workspace.guards.index import Index
+from cavetrio.workspace.guards.walk import Trees
 from tests.support import descendants, eventually, snippet, write_files
 
 pytestmark = pytest.mark.level("landlock")

@@ -6,7 +6,7 @@ import pytest
 
 import cavetrio
 from cavetrio import PolicyError
-from cavetrio.supervisor.conformance import Report, probes, rig
+from cavetrio.doctor import Report, probes, rig
 from tests.sandbox.pages import run_examples
 from tests.support import cli_here, write_files
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from cavetrio.errors import PolicyError
-from cavetrio.policy.model import Rule
+from cavetrio.policy.language.model import Rule
 from cavetrio.staging import files, source_read_grant, stage
 
 ESCAPES = "cave_tool_sandbox_source_escapes_root"

@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 
-from cavetrio.policy.model import Rule
+from cavetrio.policy.language.model import Rule
 from cavetrio.staging import stage
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...policy.plan import Plan
-from ...supervisor.result import Tool
+from ...policy.compiling.plan import Plan
+from ...results import Tool
 
 
 def annotations_of(

@@ -12,8 +12,8 @@ import trio
 
 from ... import Session
 from ...errors import SandboxError
+from ...results import Tool
 from ...supervisor.requests import invalid
-from ...supervisor.result import Tool
 
 T = TypeVar("T")
 _Timeout = Annotated[float, msgspec.Meta(gt=0, description="Seconds. It can only lower the sandbox's limit.")]

@@ -11,10 +11,10 @@ from typing import Any, cast
 
 import attrs
 
+from ...audit.records import find_tracer
 from ...errors import SandboxError
-from ...supervisor.records import find_tracer
+from ...results import Progress, Result, Tool
 from ...supervisor.requests import find_tool
-from ...supervisor.result import Progress, Result, Tool
 from .. import needing_extra
 from ..replies import Reply, sendable, word_error, word_value
 from .interpreter import RUN_COMMAND, RUN_PYTHON

@@ -11,9 +11,9 @@ import attrs
 
 from ... import Events, Sandbox
 from ...errors import LimitExceeded, PolicyError, WorkerFailed
-from ...policy.plan import Plan
+from ...policy.compiling.plan import Plan
+from ...results import Progress, Result, Tool
 from ...supervisor import requests
-from ...supervisor.result import Progress, Result, Tool
 from ...supervisor.step_endings import aftermath_of
 from ..replies import Reply, word_error, word_output
 from .annotations import annotations_of

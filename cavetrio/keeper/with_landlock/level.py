@@ -15,14 +15,14 @@ from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from ...wire import packets
 from .. import arguments, size_notes
+from ..base_root import write_skeleton
 from ..cell import Cell
 from ..guard_link import GuardLink
 from ..level import fork_keeper, report_failure
-from ..skeleton import write_skeleton
-from . import family
+from . import process_tree as family
+from .backend import LandlockSite
+from .cell_broker import LandlockWard
 from .scratch import choose_base, folder_times, make_base, remove_base
-from .site import LandlockSite
-from .ward import LandlockWard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint, View
+    from ..cell_broker import Ward
     from ..level import CellLinks, Level
-    from ..ward import Ward
 
 
 def run(

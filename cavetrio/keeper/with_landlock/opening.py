@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint
-    from ..ward import Ward
+    from ..cell_broker import Ward
 
 # The arguments with the folder, the path, the flags and the mode.
 OPEN_CALLS = {"open": (None, 0, 1, 2), "openat": (0, 1, 2, 3), "creat": (None, 0, None, 1)}

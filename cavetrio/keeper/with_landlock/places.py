@@ -16,8 +16,8 @@ from ...linux.processes import Descriptor
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
-    from .site import LandlockSite
-    from .territory import Territory
+    from .backend import LandlockSite
+    from .path_rules import Territory
 
 _ROOT = os.open("/", os.O_PATH)
 _SHARED_MEMORY = "/dev/shm"

@@ -12,7 +12,7 @@ import stat
 
 from ...linux import landlock
 from .. import arguments, connector
-from ..ward import Refused
+from ..cell_broker import Refused
 from .places import exactly, umask_of
 
 TYPE_CHECKING = False

@@ -13,14 +13,14 @@ import socket
 
 from ...linux.processes import Descriptor, poll_one
 from .. import connector
-from ..ward import Refused
+from ..cell_broker import Refused
 from .socket_files import SocketFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint
-    from ..ward import Ward
+    from ..cell_broker import Ward
     from .places import Places
 
 _TYPE = 0xF

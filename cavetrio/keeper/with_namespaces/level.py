@@ -18,10 +18,10 @@ from ..guard_link import GuardLink
 from ..level import binds_of, fork, fork_keeper, run_and_exit
 from ..rights import make_ruleset, to_start_the_template
 from . import root
+from .backend import NamespaceSite, prepare_network
+from .cell_broker import NamespaceWard
 from .masks import MaskMounts
 from .scratch import Scratch
-from .site import NamespaceSite, prepare_network
-from .ward import NamespaceWard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint, Masks, View
+    from ..cell_broker import Ward
     from ..level import CellLinks, Level
-    from ..ward import Ward
 
 _OWN = (
     namespaces.PID

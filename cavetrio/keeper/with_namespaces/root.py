@@ -9,9 +9,9 @@ from ...linux import mounts, namespaces
 from ...linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 from ...linux.paths import locate_exactly
 from ...wire import layout
+from ..base_root import write_skeleton
 from ..level import binds_of
 from ..rights import SHOWN_IN_PROC
-from ..skeleton import write_skeleton
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

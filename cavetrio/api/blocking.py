@@ -1,0 +1,191 @@
+"""The API for hosts with no event loop. Each method drives its async twin, which here never has to yield."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
+from inspect import iscoroutinefunction
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import trio
+
+from ..policy import PolicySource
+from ..results import Event, Tool
+from ..supervisor.core import Supervisor
+from ..supervisor.host_functions import HostFunctions
+from ..supervisor.requests import PathLike
+from ..supervisor.setup import Options
+from .bridge import Bridge
+from .sandbox import Events, Sandbox, Session
+
+if TYPE_CHECKING:
+    from ..audit.log import AuditTarget
+
+_MOST_HOST_THREADS = 256
+
+T = TypeVar("T")
+Twin = TypeVar("Twin")
+P = ParamSpec("P")
+
+
+def _drive(awaitable: Awaitable[T]) -> T:
+    try:
+        awaitable.__await__().send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    raise RuntimeError("a blocking call tried to yield")
+
+
+class _Blocking(Generic[Twin]):
+    def __init__(self, twin: Twin) -> None:
+        self._twin = twin
+
+
+def _method(
+    twin: Callable[Concatenate[Twin, P], Awaitable[T]],
+) -> Callable[Concatenate[_Blocking[Twin], P], T]:
+    @functools.wraps(twin)
+    def method(self: _Blocking[Twin], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _drive(twin(self._twin, *args, **kwargs))
+
+    return method
+
+
+def _block(
+    twin: Callable[Concatenate[Twin, P], AbstractAsyncContextManager[Any]], wrap: Callable[[Any], T]
+) -> Callable[Concatenate[_Blocking[Twin], P], AbstractContextManager[T]]:
+    @functools.wraps(twin)
+    @contextmanager
+    def method(self: _Blocking[Twin], /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        manager = twin(self._twin, *args, **kwargs)
+        entered = _drive(manager.__aenter__())
+        try:
+            yield wrap(entered)
+        finally:
+            _drive(manager.__aexit__(None, None, None))  # none of them looks at the exception
+
+    return method
+
+
+class BlockingEvents(_Blocking[Events]):
+    cancel = _method(Events.cancel)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return _drive(anext(self._twin))
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+class BlockingSession(_Blocking[Session]):
+    exec = _method(Session.exec)
+    run = _method(Session.run)
+    stream = _block(Session.stream, BlockingEvents)
+
+
+class BlockingSandbox(_Blocking[Sandbox]):
+    """Made by `open_sandbox_sync`. Any number of threads may use it at once."""
+
+    call = _method(Sandbox.call)
+    run = _method(Sandbox.run)
+    stream = _block(Sandbox.stream, BlockingEvents)
+    stream_run = _block(Sandbox.stream_run, BlockingEvents)
+    session = _block(Sandbox.session, BlockingSession)
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._bridge = bridge = Bridge(supervisor)
+
+        async def run(work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
+            done = _Flag()
+            errand = bridge.submit(work, done.set, shield=shield)
+            done.wait(errand.cancel)
+            return errand.unwrap()
+
+        super().__init__(Sandbox(supervisor, run))
+        # A notebook cell that is run again drops its sandbox unclosed. Sessions and streams hold `run` too.
+        weakref.finalize(run, bridge.close, lambda: None)
+        try:
+            _drive(run(supervisor.open))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        return self._twin.tools
+
+    @property
+    def isolation(self) -> str:
+        return self._twin.isolation
+
+    def close(self) -> None:
+        """End the calls in flight, and wait until every process has gone."""
+        closed = _Flag()
+        self._bridge.close(closed.set)
+        closed.wait(lambda: None)
+        self._bridge.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Flag:
+    """Set from the supervisor's thread."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def set(self) -> None:
+        self._is_set = True
+        self._pending.release()
+
+    def wait(self, on_interrupt: Callable[[], object]) -> None:
+        try:
+            self._pending.acquire()
+        except BaseException:  # Ctrl-C, or whatever else a signal handler raises
+            on_interrupt()
+            while not self._is_set:
+                with suppress(KeyboardInterrupt):
+                    self._pending.acquire()
+            raise
+
+
+def open_sandbox_sync(
+    entry: PathLike | None = None,
+    *,
+    policy: PolicySource = None,
+    root: PathLike | None = None,
+    ceiling: PolicySource = None,
+    secrets: Mapping[str, str] | None = None,
+    host_functions: Mapping[str, Callable[..., Any]] | None = None,
+    lock: PathLike | None = None,
+    max_concurrency: int | None = None,
+    audit: AuditTarget | None = None,
+) -> BlockingSandbox:
+    """The blocking twin of `open_sandbox`. Use it in a `with` block, or call its `close`.
+
+    Host functions are plain functions here, and each runs in a thread.
+    """
+    for name, function in (host_functions or {}).items():
+        if iscoroutinefunction(function):
+            raise TypeError(
+                f"the host function {name!r} is async, and there is no loop for it: use open_sandbox"
+            )
+    # Not trio's default limiter: functions that outlive their calls must not hold up the supervisor's work.
+    limiter = trio.CapacityLimiter(_MOST_HOST_THREADS)
+    in_a_thread = functools.partial(trio.to_thread.run_sync, abandon_on_cancel=True, limiter=limiter)
+    options = Options(
+        entry, policy, root, ceiling, dict(secrets or {}), max_concurrency, lock=lock, audit=audit
+    )
+    return BlockingSandbox(Supervisor(options, HostFunctions(host_functions or {}, in_a_thread)))

@@ -1,0 +1,1 @@
+"""Records each call, in the audit log and as an OpenTelemetry span."""

@@ -1,0 +1,1 @@
+"""Works out a small policy from an observed run."""

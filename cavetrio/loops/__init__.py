@@ -1,0 +1,51 @@
+"""What the host's half needs of an event loop, with trio's meaning, under trio and asyncio alike.
+
+Under trio these are trio's own scopes and nurseries, and under asyncio they are anyio's. Neither library is
+imported until its loop is met.
+"""
+
+from .running import (
+    cancel_scope,
+    checkpoint,
+    checkpoint_if_cancelled,
+    current_loop,
+    current_time,
+    is_trio,
+    move_on_after,
+    move_on_at,
+    new_event,
+    notify_closing,
+    open_nursery,
+    sleep,
+    wait_readable,
+    wait_writable,
+)
+from .threads import ThreadEvent, in_thread, lend_interpreter
+from .types import CancelScope, Event, Loop, Nursery
+from .waiting import Semaphore, WaitQueue
+
+__all__ = [
+    "CancelScope",
+    "Event",
+    "Loop",
+    "Nursery",
+    "Semaphore",
+    "ThreadEvent",
+    "WaitQueue",
+    "cancel_scope",
+    "checkpoint",
+    "checkpoint_if_cancelled",
+    "current_loop",
+    "current_time",
+    "in_thread",
+    "is_trio",
+    "lend_interpreter",
+    "move_on_after",
+    "move_on_at",
+    "new_event",
+    "notify_closing",
+    "open_nursery",
+    "sleep",
+    "wait_readable",
+    "wait_writable",
+]

@@ -1,0 +1,252 @@
+"""Which paths `filesystem.deny`, `filesystem.read_only` and their defaults apply to."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from typing import Literal, NamedTuple
+
+import attrs
+
+from ...linux import pathnames
+from ...linux.pathnames import ancestors, lineage, trace
+from ..language.globs import Node, split_glob
+from ..language.model import Origin, Rule, Rules
+from . import guard_defaults as defaults
+
+Verdict = tuple[Literal["deny", "read_only"], Rule]
+
+
+class Kind(enum.IntEnum):
+    """Why a path is guarded, the strongest reason first."""
+
+    DENY = enum.auto()
+    SECRET = enum.auto()  # denied by default
+    READ_ONLY = enum.auto()
+    PROTECTED = enum.auto()  # read-only by default: the sandbox's own inputs
+    STARTUP = enum.auto()  # read-only by default, because the host's Git, shell or editor acts on it
+
+
+class _Guard(NamedTuple):
+    kind: Kind
+    rule: Rule
+    names: tuple[str, ...]
+    globs: tuple[str, ...] = ()
+    files_only: bool = False
+
+
+# Patterns matched so far, each with the length of the leading part of the path that it does not depend on.
+Matches = Mapping[Node[_Guard], int]
+
+
+class Alias(NamedTuple):
+    """A symlink's target, which is judged by the link's path and what that matches."""
+
+    target: str
+    link: str
+    matches: Matches
+
+
+class Scope(NamedTuple):
+    """What holds at one path, and what may yet match beneath it."""
+
+    pending: Matches
+    held: Mapping[Kind, Rule]
+    verdict: Verdict | None = None
+    free: int = 0  # ancestors with paths no longer than this can be renamed with no effect on the verdict
+    spared: bool = False
+    lifted: bool = False  # a default matches here, but this very path is granted
+
+    @property
+    def denies_beneath(self) -> bool:
+        return Kind.DENY in self.held or Kind.SECRET in self.held
+
+    @property
+    def is_default_secret(self) -> bool:
+        """Whether a default hides it, and no written rule does."""
+        return self.verdict is not None and self.verdict[0] == "deny" and Kind.DENY not in self.held
+
+    @property
+    def is_startup(self) -> bool:
+        """Whether the host's Git, shell or editor would act on it."""
+        return Kind.STARTUP in self.held
+
+    @property
+    def has_stronger_rule(self) -> bool:
+        """Whether it is guarded whatever it holds: by a written rule, or as one of the sandbox's inputs."""
+        return not self.held.keys() <= {Kind.SECRET, Kind.STARTUP}
+
+    @property
+    def is_only_startup(self) -> bool:
+        return self.held.keys() == {Kind.STARTUP}
+
+
+@attrs.frozen(cache_hash=True)
+class Guards:
+    """Compiled `deny` and `read_only` rules. Make one with `compile_guards`."""
+
+    _guards: tuple[_Guard, ...] = attrs.field(repr=False)
+    _granted: frozenset[str]
+    _writable: frozenset[str]
+    _spared: frozenset[str]
+    _trie: Node[_Guard] = attrs.field(init=False, eq=False, repr=False, factory=Node)
+    _above_granted: set[str] = attrs.field(init=False, eq=False, repr=False, factory=set)
+    _above_spared: set[str] = attrs.field(init=False, eq=False, repr=False, factory=set)
+
+    def __attrs_post_init__(self) -> None:
+        for guard in self._guards:
+            self._trie.add(guard.names, guard.globs, guard)
+        self._above_granted.update(*map(ancestors, self._granted))
+        self._above_spared.update(*map(ancestors, self._spared))
+
+    def verdict(self, real_path: str) -> Verdict | None:
+        """Whether the path is denied or read-only, itself or through a folder above it, and by which rule."""
+        return self.scope_at(real_path, os.path.isdir(real_path)).verdict
+
+    def scope_at(self, path: str, is_folder: bool, via: Alias | None = None) -> Scope:
+        """The scope of a real path. With `via`, only what a link's matches mean for its target counts."""
+        via = via or Alias("/", "/", {self._trie: 0})
+        scope = Scope({}, {})
+        for step in reversed(lineage(path)):
+            folder, name = os.path.split(step)
+            matches = self.match(scope, folder, (name,)).get(name, {})
+            alias = via if step == via.target else Alias(step, step, matches)
+            scope = self.enter(scope, step, alias.link, is_folder or step != path, alias.matches)
+        return scope
+
+    def match(self, scope: Scope, folder: str, names: Collection[str]) -> dict[str, dict[Node[_Guard], int]]:
+        """Those of a folder's names that take some pattern a step further."""
+        found: dict[str, dict[Node[_Guard], int]] = {}
+        for node, free in scope.pending.items():
+            if node is self._trie.anywhere:
+                free = len(folder)
+            for name, reached in node.follow(names):
+                found.setdefault(name, {})[reached] = free
+        return found
+
+    def enter(self, outer: Scope, path: str, named: str, is_folder: bool, matches: Matches) -> Scope:
+        """The scope of `path`, from that of its folder and what it matches as `named`: itself, or a link."""
+        if outer.spared:
+            return outer
+        pending = {node: free for node, free in outer.pending.items() if node.repeats}
+        is_plain = not (matches or outer.held or outer.lifted or path in self._spared)
+        if is_plain and len(pending) == len(outer.pending):
+            return outer  # so that most folders share one
+        held = dict(outer.held)
+        free = outer.free if held else len(path)
+        for node, node_free in matches.items():
+            if node.leads_on:
+                pending[node] = node_free
+            if node.anywhere:
+                pending.setdefault(node.anywhere, node_free)
+            for guard in node.values:
+                if self._applies(guard, named, is_folder):
+                    held.setdefault(guard.kind, guard.rule)
+                    free = min(free, node_free)
+
+        if path in self._spared:
+            library = None if path in self._writable else Rule(path, Origin("interpreter"))
+            rule = held.get(Kind.READ_ONLY, library)
+            return Scope({}, {}, ("read_only", rule) if rule else None, spared=True)
+        lifted = None
+        if path in self._granted and (lifted := held.pop(Kind.SECRET, None)) and outer.denies_beneath:
+            held.setdefault(Kind.PROTECTED, lifted)  # a read grant must not open a secret folder to writes
+        if path in self._writable:
+            lifted = held.pop(Kind.PROTECTED, held.pop(Kind.STARTUP, lifted))
+        verdict = self._judge(path, held) if held else None
+        return Scope(pending, held, verdict, free, lifted=lifted is not None)
+
+    def _applies(self, guard: _Guard, path: str, is_folder: bool) -> bool:
+        if guard.kind in (Kind.DENY, Kind.READ_ONLY):
+            return True
+        folder, _, name = path.rpartition("/")
+        lifting = self._granted if guard.kind is Kind.SECRET else self._writable
+        if guard.globs[-1:] == ("*",) and folder in lifting:  # a default for all of a folder's entries
+            return False
+        return not (guard.files_only and (is_folder or (guard.kind is Kind.SECRET and _is_public(name))))
+
+    def _judge(self, path: str, held: Mapping[Kind, Rule]) -> Verdict:
+        kind = min(held)
+        # A denied folder on the way to an exception cannot be hidden whole. Its other entries are.
+        is_passage = path in self._above_spared or (kind is Kind.SECRET and path in self._above_granted)
+        return "deny" if kind <= Kind.SECRET and not is_passage else "read_only", held[kind]
+
+
+def _is_public(name: str) -> bool:
+    words = re.split(r"[._-]", name.lower())
+    return name in defaults.PUBLIC_NAMES or not defaults.PUBLIC_WORDS.isdisjoint(words)
+
+
+def compile_guards(rules: Rules, *, protected: Iterable[str], spared: Iterable[str]) -> Guards:
+    """Compile the written rules and the defaults.
+
+    `protected` are further real paths that are read-only by default. `spared` are the interpreter's
+    library folders, which are never denied, and are read-only unless granted for writing themselves.
+    """
+    read_link = functools.cache(pathnames.read_link)
+
+    def spellings(path: str) -> list[tuple[str, ...]]:
+        """The path's names as resolved, and as they stand at each symlink on the way."""
+        found = [
+            (*step.split("/"), *reversed(left))
+            for step, left in trace(path, read_link)
+            if not left or (read_link(step) is not None and ".." not in left)
+        ]
+        return [tuple(name for name in names if name not in ("", ".")) for names in dict.fromkeys(found)]
+
+    def paths(written: Iterable[str]) -> frozenset[str]:
+        return frozenset("/" + "/".join(names) for path in written for names in spellings(path))
+
+    guards = []
+    for kind, written in ((Kind.DENY, rules.deny), (Kind.READ_ONLY, rules.read_only)):
+        for rule in written:
+            prefix, globs = split_glob(rule.value)
+            guards += [_Guard(kind, rule, names, tuple(globs)) for names in spellings("/".join(prefix))]
+    guards += _default_guards()
+    ledger = defaults.ledger_folder()
+    guards += [_Guard(Kind.SECRET, Rule(ledger), names) for names in spellings(ledger)]
+    guards += [_Guard(Kind.PROTECTED, Rule(path), (*path.split("/")[1:],)) for path in sorted({*protected})]
+    writable = paths(rule.value for rule in rules.write)
+    return Guards(tuple(guards), paths(rule.value for rule in rules.read) | writable, writable, paths(spared))
+
+
+def _default_guards() -> list[_Guard]:
+    return [
+        _Guard(kind, Rule(f"/**/{glob}"), (), ("**", *glob.split("/")), files_only)
+        for kind, table, files_only in (
+            (Kind.SECRET, defaults.SECRETS, False),
+            (Kind.SECRET, defaults.ENV_FILES, True),
+            (Kind.STARTUP, defaults.RUN_BY_HOST, False),
+            (Kind.STARTUP, defaults.FILES_RUN_BY_HOST, True),
+        )
+        for glob in table
+    ]
+
+
+def startup_match(path: str, *, files_only: bool) -> Matches:
+    """What makes `path` a start-up file although no pattern names it, as Git's configuration can."""
+    node: Node[_Guard] = Node()
+    node.add((), (), _Guard(Kind.STARTUP, Rule(path, Origin("Git's configuration")), (), (), files_only))
+    return {node: sys.maxsize}
+
+
+def leads_to_startup(matches: Matches) -> bool:
+    """Whether a name with these matches is a start-up file, or the folder of one."""
+    return any(guard.kind is Kind.STARTUP for node in matches for guard in node.all_values())
+
+
+@functools.cache
+def _defaults_alone() -> Guards:
+    return compile_guards(Rules(), protected=(), spared=())
+
+
+def is_default_secret(path: str | os.PathLike[str]) -> bool:
+    """Whether the defaults deny this path, itself or through a folder that it names."""
+    scope = _defaults_alone().scope_at(
+        os.path.normpath("/" + os.fspath(path).lstrip("/")), os.path.isdir(path)
+    )
+    return scope.verdict is not None and scope.verdict[0] == "deny"

@@ -1,0 +1,1 @@
+"""Says what a plan allows and why, what would allow more, and whether a ceiling holds."""

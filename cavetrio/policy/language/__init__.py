@@ -1,0 +1,1 @@
+"""The policy language: reading, checking, merging and writing it."""

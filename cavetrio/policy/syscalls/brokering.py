@@ -1,0 +1,126 @@
+"""Which of the calls that a policy allows go to the keeper, or fail.
+
+Most are for the landlock level, which has no namespaces to rest on.
+"""
+
+from __future__ import annotations
+
+from errno import EAFNOSUPPORT, ENODEV, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM
+
+from ..language.model import Condition
+from .clauses import AF_INET, AF_UNIX, SOCK_STREAM, SOCK_TYPE, Clause, narrowed
+from .table import GROUPS, Call
+
+_FIRST_ABI_WITH_SIGNAL_SCOPE = 6
+_RLIMIT_LOCKS = 10
+_AT_FDCWD = -100
+_WRITING_FLAGS = 0o103  # O_WRONLY, O_RDWR, O_CREAT
+_F_SETOWN, _F_SETOWN_EX = 8, 15
+_PR_SET_DUMPABLE = 4
+_SOL_IP, _SOL_SOCKET, _SOL_TCP = 0, 1, 6
+_HARMLESS_IP_OPTIONS = (1, 2, 10, 11, 24)  # TOS, TTL, MTU_DISCOVER, RECVERR, BIND_ADDRESS_NO_PORT
+_SO_BINDTODEVICE, _SO_BINDTOIFINDEX, _TCP_FASTOPEN_CONNECT = 25, 62, 30
+_PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
+
+
+def _is(index: int, value: int, mask: int | None = None) -> Condition:
+    return Condition(index, "==", value, mask)
+
+
+def _keeper(*conditions: Condition) -> Clause:
+    return Clause(conditions, True, "broker", EPERM, "the keeper answers it")
+
+
+def _plain(*conditions: Condition) -> Clause:
+    return Clause(conditions, True, "allow", 0, "it concerns the caller alone")
+
+
+def _fail(errno: int, *conditions: Condition) -> Clause:
+    return Clause(conditions, False, "quiet", errno, "it would reach the host")
+
+
+def _each(names: str, *clauses: Clause) -> dict[str, tuple[Clause, ...]]:
+    return dict.fromkeys(names.split(), clauses)
+
+
+_ALWAYS = {
+    **_each("open openat creat", _keeper()),
+    **{call.name: (_keeper(),) for call in GROUPS["@file-names"]},
+    # Landlock covers none of these.
+    **_each("chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utimensat truncate", _keeper()),
+    **_each("utime utimes futimesat", _fail(ENOSYS)),  # C libraries use utimensat
+    **_each("setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr", _fail(EOPNOTSUPP)),
+    **_each("fremovexattr removexattrat getxattr lgetxattr getxattrat", _fail(EOPNOTSUPP)),
+    **_each("listxattr llistxattr listxattrat", _fail(EOPNOTSUPP)),
+    **_each("inotify_init inotify_init1", _fail(ENOSYS)),  # it could watch any folder; programs poll instead
+    # UDP needs no `connect`, and the host's interfaces are not the call's to list.
+    "socket": (
+        _keeper(_is(0, AF_UNIX)),
+        _keeper(_is(0, AF_INET), _is(1, SOCK_STREAM, SOCK_TYPE)),
+        _fail(EAFNOSUPPORT),
+    ),
+    **_each("bind listen", _keeper()),
+    # A source route, a multicast group or a device would put packets on the host's network.
+    "setsockopt": (
+        *(_plain(_is(1, _SOL_IP), _is(2, option)) for option in _HARMLESS_IP_OPTIONS),
+        _fail(ENOPROTOOPT, _is(1, _SOL_IP)),
+        *(_fail(EPERM, _is(1, _SOL_SOCKET), _is(2, each)) for each in (_SO_BINDTODEVICE, _SO_BINDTOIFINDEX)),
+        _fail(
+            EOPNOTSUPP, _is(1, _SOL_TCP), _is(2, _TCP_FASTOPEN_CONNECT)
+        ),  # it would connect after the check
+    ),
+    "ioctl": (
+        _fail(ENODEV, Condition(1, ">=", 0x8910), Condition(1, "<=", 0x894A)),
+    ),  # the host's interfaces
+    # It succeeds and does nothing: the keeper could neither serve nor meter the process. No core is dumped.
+    "prctl": (_fail(0, _is(0, _PR_SET_DUMPABLE)),),
+    **_each("setsid setpgid", _keeper()),  # refused while a call is being killed, one group at a time
+    # That limit is the mark by which the keeper knows a call's processes.
+    "setrlimit": (_fail(EPERM, _is(0, _RLIMIT_LOCKS)),),
+    "prlimit64": (_fail(EPERM, _is(1, _RLIMIT_LOCKS), Condition(2, "!=", 0)), _plain(_is(0, 0)), _keeper()),
+    **_each(
+        "sched_setaffinity sched_setparam sched_setscheduler sched_setattr", _plain(_is(0, 0)), _keeper()
+    ),
+    **{
+        name: (_plain(_is(0, one), _is(1, 0)), _keeper(_is(0, one)), _fail(EPERM))
+        for name, one in (("setpriority", _PRIO_PROCESS), ("ioprio_set", _IOPRIO_WHO_PROCESS))
+    },
+}
+_WITHOUT_SIGNAL_SCOPE = {
+    "kill": (_plain(_is(0, 0)), _keeper()),
+    **_each("tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", _keeper()),
+    "pidfd_send_signal": (_fail(ENOSYS),),  # a socket can yield the pidfd of its peer, the host
+    "fcntl": (_fail(EPERM, _is(1, _F_SETOWN)), _fail(EPERM, _is(1, _F_SETOWN_EX))),  # SIGIO to anyone
+}
+_WRITES = {
+    "open": (_keeper(Condition(1, "!=", 0, _WRITING_FLAGS)),),
+    "openat": (_keeper(Condition(2, "!=", 0, _WRITING_FLAGS)),),
+    **_each(" ".join(["creat", *(call.name for call in GROUPS["@file-names"])]), _keeper()),
+    # Not from a folder's descriptor, as `rm -r` does it. A removal can leave nothing that has to be judged.
+    "unlinkat": (_keeper(_is(0, _AT_FDCWD)),),
+}
+
+
+def with_writes_referred(call: Call, clauses: list[Clause]) -> list[Clause]:
+    """At the namespaces level: the keeper hears of each change to a name, and each `open` for writing."""
+    return _overlaid(call, clauses, _WRITES.get(call.name, ()))
+
+
+def brokered(call: Call, clauses: list[Clause], landlock_abi: int) -> list[Clause]:
+    """The call's clauses, with this level's own put before each that allows it."""
+    overlay = _ALWAYS.get(call.name, ())
+    if landlock_abi < _FIRST_ABI_WITH_SIGNAL_SCOPE:
+        overlay = _WITHOUT_SIGNAL_SCOPE.get(call.name, overlay)
+    return _overlaid(call, clauses, overlay)
+
+
+def _overlaid(call: Call, clauses: list[Clause], overlay: tuple[Clause, ...]) -> list[Clause]:
+    result = []
+    for clause in clauses:
+        for own in overlay if clause.outcome == "allow" else ():
+            result.append(own._replace(conditions=clause.conditions + narrowed(call, own.conditions)))
+            if not own.conditions:
+                break
+        else:
+            result.append(clause)
+    return result
