@@ -21,7 +21,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cavetrio import ToolError, tool
+from cavetrio.errors import ToolError
+from cavetrio.worker.api import tool
 from cavetrio.worker.channel import Channel
 
 _MIB = 1 << 20

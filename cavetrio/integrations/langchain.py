@@ -7,10 +7,9 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any, NoReturn
 
-from .. import Sandbox
 from ..worker.schemas import subschemas
 from . import needing_extra
-from .replies import call_for_model, tools_of
+from .replies import Sandbox, call_for_model, tools_of
 
 with needing_extra("langchain"):
     from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from .. import Sandbox
 from ..errors import CallRefused
 from ..wire import codec
 from . import needing_extra
-from .replies import call_for_model, tools_of, word_error
+from .replies import Sandbox, call_for_model, tools_of, word_error
 
 with needing_extra("openai-agents"):
     from agents import FunctionTool, Tool, ToolOutputImage, ToolOutputText

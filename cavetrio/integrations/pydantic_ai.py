@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import Sandbox
 from . import needing_extra
-from .replies import call_for_model, tools_of
+from .replies import Sandbox, call_for_model, tools_of
 
 with needing_extra("pydantic-ai"):
     from pydantic_ai import BinaryContent, Tool

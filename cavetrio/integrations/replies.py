@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import base64
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import attrs
 
-from .. import Sandbox
 from ..errors import CallRefused, LimitExceeded, SandboxError, ToolFailed
 from ..results import Result, Tool
+
+# The adapters load on every system, and `api` on Linux alone.
+if sys.platform == "linux":
+    from ..api.sandbox import Sandbox as Sandbox
+else:
+    from ..other_systems import stand_in
+
+    Sandbox = stand_in("Sandbox")
 
 _LONGEST_OUTPUT = 30_000  # characters: a model's context is far smaller than limits.output
 _MOST_NAMES = 20

@@ -10,23 +10,12 @@ import sysconfig
 from collections.abc import Iterator
 from functools import cache
 
-import attrs
-
 from ..linux.pathnames import is_beneath
+from ..policy.compiling.plan import Interpreter
 
 _PROJECT_MARKS = frozenset({".git", ".hg", ".env", "pyproject.toml", "setup.py", "setup.cfg", "pyvenv.cfg"})
 _PYTHONS_OWN = re.compile(r"python(3[.\dt]*)?|lib.+\.so[.\d]*")
 _SITE_NAMES = ("site-packages", "dist-packages")
-
-
-@attrs.frozen
-class Interpreter:
-    """Paths are as the interpreter spells them, with symlinks unresolved."""
-
-    executable: str
-    library_paths: tuple[str, ...]  # the part of sys.path that holds the standard and installed libraries
-    read: tuple[str, ...]
-    environment: str | None  # the virtual environment's folder
 
 
 @cache

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-
-import attrs
 
 from ..errors import PolicyError
 from ..linux.pathnames import is_beneath
+from ..policy.compiling.plan import Staged
 from ..policy.language.model import Rule
 from .editables import find_editables
 from .entry import default_root, entry_file, is_package, outermost_package, place_entry
@@ -19,20 +17,6 @@ from .includes import included_files
 from .interpreter import find_interpreter
 from .resolver import Folder, Module, Resolver
 from .scan import compiler_silenced
-
-
-@attrs.frozen
-class Staged:
-    root: str
-    entry_module: str | None  # importable, given `files` and `import_paths`
-    entry_path: str | None
-    files: Mapping[str, bytes] = attrs.field(repr=False)  # by the absolute path at which a worker sees each
-    code: Mapping[str, bytes] = attrs.field(repr=False)  # marshalled, for the sources that compile
-    import_paths: tuple[str, ...]  # for the front of sys.path
-    read_grants: tuple[str, ...]
-    libraries: tuple[str, ...]  # safe to import ahead of the user's modules, in order; any of them may fail
-    shadowed: tuple[str, ...]  # top-level names where the user's module takes the place of a library
-    has_coroutines: bool
 
 
 def stage(

@@ -147,8 +147,9 @@ def test_without_pyseccomp_only_compiling_fails():
     code = """
 import sys
 sys.modules["pyseccomp"] = None
-from cavetrio.policy import model, seccomp_filter, syscalls
-print(syscalls.explain_syscall(model.Rules(), "read")[0])
+from cavetrio.policy.language import model
+from cavetrio.policy.syscalls import checks, seccomp_filter
+print(checks.explain_syscall(model.Rules(), "read")[0])
 seccomp_filter.compile_filter(model.Rules())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

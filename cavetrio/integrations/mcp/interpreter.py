@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import trio
 
-from ... import Session
+from ...api.sandbox import Session
 from ...errors import SandboxError
 from ...results import Tool
 from ...supervisor.requests import invalid

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import attrs
 
-from ... import Events, Sandbox
+from ...api.sandbox import Events, Sandbox
 from ...errors import LimitExceeded, PolicyError, WorkerFailed
 from ...policy.compiling.plan import Plan
 from ...results import Progress, Result, Tool

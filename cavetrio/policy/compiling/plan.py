@@ -18,7 +18,6 @@ from .guards import Guards, compile_guards
 from .programs import find_program, helpers_of, interpreters_of
 
 if TYPE_CHECKING:
-    from ...staging import Interpreter, Staged
     from ...wire.blueprint import BindMode, Role
     from ..language.loader import Policy
 
@@ -26,6 +25,30 @@ _SYSTEM = Origin("the system baseline")
 _INTERPRETER = Origin("the interpreter")
 _KERNELS_OWN = ("/proc", "/dev/pts", "/dev/fd", "/dev/mqueue")
 _NEVER_WHOLE = ("/", "/dev", "/sys", layout.SCRATCH)
+
+
+@attrs.frozen
+class Interpreter:
+    """Paths are as the interpreter spells them, with symlinks unresolved."""
+
+    executable: str
+    library_paths: tuple[str, ...]  # the part of sys.path that holds the standard and installed libraries
+    read: tuple[str, ...]
+    environment: str | None  # the virtual environment's folder
+
+
+@attrs.frozen
+class Staged:
+    root: str
+    entry_module: str | None  # importable, given `files` and `import_paths`
+    entry_path: str | None
+    files: Mapping[str, bytes] = attrs.field(repr=False)  # by the absolute path at which a worker sees each
+    code: Mapping[str, bytes] = attrs.field(repr=False)  # marshalled, for the sources that compile
+    import_paths: tuple[str, ...]  # for the front of sys.path
+    read_grants: tuple[str, ...]
+    libraries: tuple[str, ...]  # safe to import ahead of the user's modules, in order; any of them may fail
+    shadowed: tuple[str, ...]  # top-level names where the user's module takes the place of a library
+    has_coroutines: bool
 
 
 @attrs.frozen

@@ -209,7 +209,7 @@ def _nested(key: str, value: Any) -> dict[str, Any]:
 
 def _read(key: str, value: Any, problems: Problems) -> Section:
     node = document.from_mapping(_nested(key, value if value is True else [value]))
-    return Reader("/", problems).layer(node).base
+    return Reader(problems, "/").layer(node).base
 
 
 def _beyond_ceiling(plan: Plan, changes: dict[str, Section], inside: Collection[str]) -> list[str]:

@@ -1,18 +1,18 @@
-"""The entries that have keys of their own: destinations, credentials and system call rules."""
+"""Reads lists, mappings, and the entries with keys of their own: destinations, credentials, system calls."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import attrs
 
 from . import hosts, values
-from .document import Items, Node, Scalar, Table
+from .document import Items, Node, Scalar, Table, is_blank
+from .keys import DOCUMENT_KEYS, KEYS
 from .model import Destination, SyscallRule
-from .problems import NOT_ALLOWLISTED, UNBOUNDED, Mistake
-
-if TYPE_CHECKING:
-    from .reader import Reader
+from .problems import NOT_ALLOWLISTED, UNBOUNDED, Mistake, Problems, closest
 
 T = TypeVar("T")
 
@@ -27,6 +27,65 @@ _STEERING_NAME = re.compile(
     re.IGNORECASE,
 )
 _FRAMING_HEADERS = {"host", "connection", "content-length", "transfer-encoding", "upgrade", "te", "trailer"}
+
+
+@attrs.frozen
+class CollectionReader:
+    """A reader of lists and mappings, which notes each bad entry in `problems` and goes on."""
+
+    problems: Problems
+
+    def pairs(self, node: Node, suggestion: str) -> list[tuple[Scalar, Node]]:
+        """The entries of a mapping, less the repeated ones."""
+        found: dict[str, tuple[Scalar, Node]] = {}
+        with self.problems.noting():
+            if not isinstance(node, Table) and not is_blank(node):
+                raise values.expected("a mapping", node, suggestion)
+        for key, value in node.entries if isinstance(node, Table) else ():
+            if key.text == "<<":
+                self.problems.add(key.origin, "YAML 1.2 has no merge key", "share settings with `extends`")
+            elif key.text in found:
+                first = found[key.text][0].origin
+                self.problems.add(key.origin, f"{key.text!r} is repeated", f"join it with the one at {first}")
+            else:
+                found[key.text] = key, value
+        return list(found.values())
+
+    def table(self, node: Node, known: Collection[str]) -> dict[str, Node]:
+        """The entries of a mapping whose keys are fixed."""
+        found = {}
+        for key, value in self.pairs(node, f"write KEY: VALUE under it; the keys are {', '.join(known)}"):
+            if key.text in known:
+                found[key.text] = value
+            else:
+                self.problems.add(key.origin, f"unknown key {values.describe(key)}", _advice(key.text, known))
+        return found
+
+    def items(self, node: Node, read: Callable[[Node], T]) -> tuple[T, ...]:
+        if not isinstance(node, Items) and not is_blank(node):
+            single = isinstance(node, Scalar) and re.fullmatch(r"[^-\s\"][^\s\"]{0,80}", node.text)
+            suggestion = (
+                f'write ["{single[0]}"]' if single else "write [a, b], or a dash and a space before each"
+            )
+            raise values.expected("a list", node, suggestion)
+        found = []
+        for item in node.items if isinstance(node, Items) else ():
+            with self.problems.noting():
+                found.append(read(item))
+        return tuple(dict.fromkeys(found))
+
+
+def _advice(key: str, known: Collection[str]) -> str:
+    if ":" in key:
+        return "put a space after the colon"
+    if key in KEYS and "." in key:
+        return "write {}: {{{}: ...}}".format(*key.split("."))
+    if homes := [dotted.partition(".")[0] for dotted in KEYS if dotted.endswith(f".{key}")]:
+        return f"it belongs under {' or '.join(f'`{home}`' for home in homes)}; check the indentation"
+    if key in DOCUMENT_KEYS:
+        return "it belongs at the top level; check the indentation"
+    match = closest(key, known)
+    return f"did you mean `{match}`?" if match else f"the keys here are {', '.join(known)}"
 
 
 def refuse_everything(node: Node) -> None:
@@ -54,7 +113,7 @@ def _host_and_port(node: Node) -> tuple[str, int, bool]:
     return host, port, bool(re.fullmatch(r"(\[.*\]|[^:]*):\d+", values.text(node, "a host")))
 
 
-def destination(reader: Reader, node: Node) -> Destination:
+def destination(reader: CollectionReader, node: Node) -> Destination:
     if not isinstance(node, Table):
         return Destination(*_host_and_port(node)[:2], origin=node.origin)
     fields = reader.table(node, ("host", "port", "private", "methods", "paths"))
@@ -75,7 +134,7 @@ def destination(reader: Reader, node: Node) -> Destination:
     return Destination(host, port, private, methods, paths, node.origin)
 
 
-def credential_fields(reader: Reader, key: Scalar, node: Node) -> dict[str, Any] | None:
+def credential_fields(reader: CollectionReader, key: Scalar, node: Node) -> dict[str, Any] | None:
     """The fields of `Credential` that were written, or None for `false`, which withdraws it."""
     if _STEERING_NAME.fullmatch(name := values.variable_name(key)):
         message = f"{name} steers the runtime, so it cannot hold a credential"
@@ -114,7 +173,7 @@ def credential_fields(reader: Reader, key: Scalar, node: Node) -> dict[str, Any]
     return fields
 
 
-def syscall(reader: Reader, node: Node) -> SyscallRule:
+def syscall(reader: CollectionReader, node: Node) -> SyscallRule:
     fields = reader.table(node, ("name", "args")) if isinstance(node, Table) else {"name": node}
     example = "{name: socket, args: {0: 16}}"
     if "name" not in fields:

@@ -203,7 +203,7 @@ class _Loader:
 
     def add_document(self, node: Node, folder: str, bounds: list[str] | None) -> set[str]:
         """Returns the files that it extends, directly or not."""
-        layer = Reader(folder, self.problems).layer(node)
+        layer = Reader(self.problems, folder).layer(node)
         extended: set[str] = set()
         for parent in layer.extends:
             with self.problems.noting():

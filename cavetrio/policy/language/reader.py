@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
 from . import entries, values
-from .document import Items, Node, Scalar, Table, is_blank
+from .document import Items, Node, Scalar, Table
 from .keys import DOCUMENT_KEYS, KEYS, RESTRICTIONS, SECTION_KEYS, TOP_LEVEL_ONLY
 from .model import Credential, Origin, Rule, Rules
-from .problems import Mistake, Problems, closest
-
-T = TypeVar("T")
+from .problems import Mistake
 
 
 @attrs.define
@@ -53,11 +50,10 @@ class Layer:
 
 
 @attrs.frozen
-class Reader:
+class Reader(entries.CollectionReader):
     """Notes each mistake and goes on, so that one run finds them all. Paths start at `folder`."""
 
     folder: str
-    problems: Problems
 
     def layer(self, root: Node) -> Layer:
         top = self.table(root, DOCUMENT_KEYS)
@@ -74,45 +70,6 @@ class Reader:
                 for key, node in self.pairs(tools, "write each tool's name, and its settings under it")
             },
         )
-
-    def pairs(self, node: Node, suggestion: str) -> list[tuple[Scalar, Node]]:
-        """The entries of a mapping, less the repeated ones."""
-        found: dict[str, tuple[Scalar, Node]] = {}
-        with self.problems.noting():
-            if not isinstance(node, Table) and not is_blank(node):
-                raise values.expected("a mapping", node, suggestion)
-        for key, value in node.entries if isinstance(node, Table) else ():
-            if key.text == "<<":
-                self.problems.add(key.origin, "YAML 1.2 has no merge key", "share settings with `extends`")
-            elif key.text in found:
-                first = found[key.text][0].origin
-                self.problems.add(key.origin, f"{key.text!r} is repeated", f"join it with the one at {first}")
-            else:
-                found[key.text] = key, value
-        return list(found.values())
-
-    def table(self, node: Node, known: Collection[str]) -> dict[str, Node]:
-        """The entries of a mapping whose keys are fixed."""
-        found = {}
-        for key, value in self.pairs(node, f"write KEY: VALUE under it; the keys are {', '.join(known)}"):
-            if key.text in known:
-                found[key.text] = value
-            else:
-                self.problems.add(key.origin, f"unknown key {values.describe(key)}", _advice(key.text, known))
-        return found
-
-    def items(self, node: Node, read: Callable[[Node], T]) -> tuple[T, ...]:
-        if not isinstance(node, Items) and not is_blank(node):
-            single = isinstance(node, Scalar) and re.fullmatch(r"[^-\s\"][^\s\"]{0,80}", node.text)
-            suggestion = (
-                f'write ["{single[0]}"]' if single else "write [a, b], or a dash and a space before each"
-            )
-            raise values.expected("a list", node, suggestion)
-        found = []
-        for item in node.items if isinstance(node, Items) else ():
-            with self.problems.noting():
-                found.append(read(item))
-        return tuple(dict.fromkeys(found))
 
     def _section(self, table: dict[str, Node], origin: Origin, top_level: bool = False) -> Section:
         section = Section(origin, top_level)
@@ -254,16 +211,3 @@ _SCALARS: dict[str, Callable[[Node], object]] = {
     "count": values.count,
     "isolation": partial(values.choice, options=values.ISOLATION_LEVELS),
 }
-
-
-def _advice(key: str, known: Collection[str]) -> str:
-    if ":" in key:
-        return "put a space after the colon"
-    if key in KEYS and "." in key:
-        return "write {}: {{{}: ...}}".format(*key.split("."))
-    if homes := [dotted.partition(".")[0] for dotted in KEYS if dotted.endswith(f".{key}")]:
-        return f"it belongs under {' or '.join(f'`{home}`' for home in homes)}; check the indentation"
-    if key in DOCUMENT_KEYS:
-        return "it belongs at the top level; check the indentation"
-    match = closest(key, known)
-    return f"did you mean `{match}`?" if match else f"the keys here are {', '.join(known)}"
