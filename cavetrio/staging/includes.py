@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from ..errors import PolicyError
 from ..policy.compiling.guards import is_default_secret
+from ..policy.language.globs import Node, literal_name
 from ..policy.language.model import Rule
 from .files import Files, escape
 
 MAX_PACKAGE_DATA_BYTES = 16 << 20
 
-_ESCAPED = re.compile(r"\[([*?[])\]")
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages"})
 
 
 def included_files(rule: Rule, files: Files) -> list[tuple[str, bool]]:
     """Each file that `rule` matches, and whether the rule names it exactly."""
     parts = rule.value.split("/")
-    fixed = next((index for index, part in enumerate(parts) if _is_wild(part)), len(parts))
-    spelt = _ESCAPED.sub(r"\1", "/".join(parts[:fixed])) or "/"
+    names = [literal_name(part) for part in parts]
+    fixed = names.index(None) if None in names else len(parts)
+    spelt = "/".join(name or "" for name in names[:fixed]) or "/"
     start = files.beneath_roots(spelt)
     if start is None:
         raise escape(f"{rule.origin}: sources.include {rule.value!r}", os.path.realpath(spelt), files.roots)
@@ -57,10 +56,6 @@ def package_data(package: str) -> Iterator[str]:
                 yield entry.path[len(package) + 1 :]
 
 
-def _is_wild(part: str) -> bool:
-    return any(mark in _ESCAPED.sub("", part) for mark in "*?[")
-
-
 def _is_secret(path: str) -> bool:
     return is_default_secret(path) or (os.path.islink(path) and is_default_secret(os.path.realpath(path)))
 
@@ -80,26 +75,31 @@ def _is_walked(folder: os.DirEntry[str]) -> bool:
 
 
 def _match(start: str, parts: list[str]) -> Iterator[str]:
-    """As in a shell, a wildcard does not match a leading dot, and `**` does not follow links to folders."""
-    if parts[-1] == "**":
-        parts = [*parts, "*"]
-    pending, seen = [(start, 0)], set()
+    """Yield the files beneath `start` that the globs match.
+
+    As in a shell, a wildcard does not match a leading dot, and `**` does not follow links to folders.
+    """
+    trie: Node[bool] = Node()
+    trie.add((), [*parts, "*"] if parts[-1] == "**" else parts, True)
+    pending, seen = [(start, trie)], set()
     while pending:
-        folder, index = state = pending.pop()
+        folder, node = state = pending.pop()
         if state in seen:
             continue
         seen.add(state)
-        part = parts[index]
-        if part == "**":
-            pending.append((folder, index + 1))
-        for entry in _entries(folder):
-            if (entry.name.startswith(".") and not part.startswith(".")) or not fnmatchcase(entry.name, part):
+        if node.anywhere:
+            pending.append((folder, node.anywhere))
+            continue
+        entries = {entry.name: entry for entry in _entries(folder)}
+        for name, entry in entries.items() if node.repeats else ():
+            if not name.startswith(".") and entry.is_dir(follow_symlinks=False) and _is_walked(entry):
+                pending.append((entry.path, node))
+        for name, reached in node.follow(entries, or_spelt=False):
+            entry = entries[name]
+            if name.startswith(".") and not reached.part.startswith("."):
                 continue
-            if part == "**":
-                if entry.is_dir(follow_symlinks=False) and _is_walked(entry):
-                    pending.append((entry.path, index))
-            elif index == len(parts) - 1:
+            if reached.values:
                 if os.path.isfile(entry.path):
                     yield entry.path
-            elif os.path.isdir(entry.path) and (not _is_wild(part) or _is_walked(entry)):
-                pending.append((entry.path, index + 1))
+            elif os.path.isdir(entry.path) and (not node.has_wildcards or _is_walked(entry)):
+                pending.append((entry.path, reached))

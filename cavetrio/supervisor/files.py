@@ -7,9 +7,9 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from ..policy.language.globs import relative_glob
 from .threads import in_thread
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class _Walk:
         self._known = known
         self._stamps = stamps
         self._present: set[str] = set()
-        self._globs = None if globs is None else [glob.split("/") for glob in globs]
+        self._globs = None if globs is None else [relative_glob(glob) for glob in globs]
         self._room = room
         self.files: dict[str, bytes] = {}
         self.left_out: list[str] = []
@@ -102,7 +102,7 @@ class _Walk:
                 self._visit(entry, names)
         elif stat.S_ISREG(status.st_mode):
             self._present.add(name := "/".join(names))
-            is_wanted = self._globs is None or any(_matches(glob, names) for glob in self._globs)
+            is_wanted = self._globs is None or any(glob.covers(names) for glob in self._globs)
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if is_wanted and self._stamps.get(name) != stamp:
                 self._take(entry, name, status.st_size)
@@ -145,14 +145,3 @@ def _reopened(entry: int, flags: int, needed: int) -> Iterator[int]:
         os.close(descriptor)
         if is_locked:
             os.chmod(path, mode)
-
-
-def _matches(glob: list[str], names: tuple[str, ...]) -> bool:
-    """`*` stays within a folder and `**` spans any number. A glob that matches a folder takes all in it."""
-    reached = {0}  # how many names the glob's parts so far can have matched
-    for part in glob:
-        if part == "**":
-            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
-        elif part not in ("", "."):
-            reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
-    return bool(reached)

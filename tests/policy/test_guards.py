@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cavetrio.policy.compiling.guards import compile_guards, is_default_secret
-from cavetrio.policy.language.globs import check_glob
+from cavetrio.policy.language.globs import check_glob, relative_glob
 from cavetrio.policy.language.model import Origin, Rule, Rules
 
 
@@ -175,3 +175,22 @@ def test_a_prefix_is_resolved(tmp_path):
 def test_guards_compare_by_content():
     one, same = guards_for(protected=["/a", "/b"]), guards_for(protected=["/b", "/a"])
     assert len({one, same, guards_for(protected=["/a"])}) == 2
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path", "matches", "is_covered"),
+    [
+        ("*.txt", ".a.txt", True, True),
+        ("*.txt", "a/b.txt", False, False),
+        ("./a//*", "a/b/c", False, True),
+        ("a/**/c", "a/c", True, True),
+        ("a/**/c", "a/b/b/c", True, True),
+        ("[id]", "[id]", False, False),
+        ("[[]id]", "[id]", True, True),
+        ("[a[*]", "a", True, True),
+        ("{a,b}", "a", False, False),
+    ],
+)
+def test_a_single_glob(pattern, path, matches, is_covered):
+    compiled, names = relative_glob(pattern), path.split("/")
+    assert (compiled.matches(names), compiled.covers(names)) == (matches, is_covered)

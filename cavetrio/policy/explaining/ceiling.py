@@ -223,13 +223,7 @@ class _GlobCover:
         # A NUL stands for whatever a wildcard matches. A star can take its place; `?` or a set cannot.
         steps = [[name] for name in path.split("/") if name]
         steps += [[] if glob == "**" else [re.sub(r"\[.*\]|[*?]", "\0", glob)] for glob in globs]
-        nodes = {self._trie}
-        matched = set(self._trie.values)
-        for step in steps:
-            nodes |= {node.anywhere for node in nodes if node.anywhere}
-            reached = {after for node in nodes for _, after in node.follow(step)}
-            matched.update(*(node.values for node in reached))
-            nodes = reached | {node for node in nodes if node.repeats}
+        matched = (value for nodes in self._trie.walk(steps) for node in nodes for value in node.values)
         return any(only_stars or not globs for only_stars in matched)
 
 

@@ -1,4 +1,7 @@
-"""The glob language, and a trie that matches any number of globs one path name at a time."""
+"""The glob language, and the one matcher of paths: a trie that is followed one path name at a time.
+
+`GlobNode` matches many patterns at once, and `Glob` a single one.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ T = TypeVar("T")
 
 _CLASS = r"\[!?+\]?+[^\]/]*+\]"
 _WILDCARD = re.compile(rf"[*?]|{_CLASS}")
-_ESCAPED = re.compile(r"\[([*?\[])\]")
+_ESCAPES = frozenset({"[*]", "[?]", "[[]"})
 _KEY_LENGTH = 3  # of the piece by which a glob like `*word*` is looked up
 
 
@@ -45,16 +48,19 @@ def split_glob(pattern: str) -> tuple[list[str], list[str]]:
         globs.pop()
     names = []
     for glob in globs:
-        if (name := _literal(glob)) is None:
+        if (name := literal_name(glob)) is None:
             break
         names.append(name)
     return names, globs[len(names) :]
 
 
-def _literal(glob: str) -> str | None:
+def literal_name(glob: str) -> str | None:
+    """The one name that a glob spells out, unescaped. None if it has a wildcard."""
     if "[" not in glob:
         return None if "*" in glob or "?" in glob else glob
-    return None if _WILDCARD.search(_ESCAPED.sub("_", glob)) else _ESCAPED.sub(r"\1", glob)
+    if not _ESCAPES.issuperset(_WILDCARD.findall(glob)):
+        return None
+    return _WILDCARD.sub(lambda escape: escape[0][1], glob)
 
 
 class _Wildcards:
@@ -82,7 +88,7 @@ class _Wildcards:
     def _file(self, span: tuple[int, int | None], piece: str, glob: str) -> None:
         self._ends.setdefault(span, {}).setdefault(piece, []).append(glob)
 
-    def matching(self, names: Collection[str]) -> list[tuple[str, str]]:
+    def matching(self, names: Collection[str], or_spelt: bool) -> list[tuple[str, str]]:
         """Each name, with each glob that it matches."""
         likely = [
             (name, table[name[start:stop]])
@@ -97,21 +103,27 @@ class _Wildcards:
                 for at in range(len(name) - _KEY_LENGTH + 1)
                 if (key := name[at : at + _KEY_LENGTH]) in middles
             ]
-        return [(name, glob) for name, globs in likely for glob in globs if self._matches(name, glob)]
+        return [
+            (name, glob)
+            for name, globs in likely
+            for glob in globs
+            if (or_spelt and name == glob) or self._matches(name, glob)
+        ]
 
     def _matches(self, name: str, glob: str) -> bool:
         if glob not in self._compiled:
             # `translate` makes each star an atomic group, so matching does not backtrack.
             self._compiled[glob] = re.compile(fnmatch.translate(glob)).match
-        return name == glob or bool(self._compiled[glob](name))
+        return bool(self._compiled[glob](name))
 
 
 class Node(Generic[T]):
     """A place in the trie: the values of the patterns that end here, and the ways on."""
 
-    __slots__ = ("_globs", "_names", "_wildcards", "anywhere", "repeats", "values")
+    __slots__ = ("_globs", "_names", "_wildcards", "anywhere", "part", "repeats", "values")
 
-    def __init__(self, *, repeats: bool = False) -> None:
+    def __init__(self, part: str = "", *, repeats: bool = False) -> None:
+        self.part = part  # the name or the glob that leads here
         self.values: tuple[T, ...] = ()
         self.repeats = repeats  # this node is a `**`, and stays in play at every depth
         self.anywhere: Node[T] | None = None  # the `**` that follows this node
@@ -129,25 +141,29 @@ class Node(Generic[T]):
         node.values += (value,)
 
     def _named(self, name: str) -> Node[T]:
-        return self._names.get(name) or self._names.setdefault(name, Node())
+        return self._names.get(name) or self._names.setdefault(name, Node(name))
 
     def _globbed(self, glob: str) -> Node[T]:
         if glob == "**":
             if self.repeats:
                 return self
-            self.anywhere = self.anywhere or Node(repeats=True)
+            self.anywhere = self.anywhere or Node(glob, repeats=True)
             return self.anywhere
-        if (name := _literal(glob)) is not None:
+        if (name := literal_name(glob)) is not None:
             return self._named(name)
         if glob not in self._globs:
             self._wildcards = self._wildcards or _Wildcards()
             self._wildcards.add(glob)
-            self._globs[glob] = Node()
+            self._globs[glob] = Node(glob)
         return self._globs[glob]
 
     @property
     def leads_on(self) -> bool:
         return bool(self._names or self._globs)
+
+    @property
+    def has_wildcards(self) -> bool:
+        return bool(self._globs)
 
     def all_values(self) -> Iterator[T]:
         """The values of the patterns that end here or pass through."""
@@ -155,9 +171,50 @@ class Node(Generic[T]):
         for node in (*self._names.values(), *self._globs.values(), *filter(None, [self.anywhere])):
             yield from node.all_values()
 
-    def follow(self, names: Collection[str]) -> list[tuple[str, Node[T]]]:
-        """Each of `names` that leads on from here, with where to. Takes a whole folder, for speed."""
+    def follow(self, names: Collection[str], *, or_spelt: bool = True) -> list[tuple[str, Node[T]]]:
+        """Each of `names` that matches the next part of a pattern, with the node that it reaches.
+
+        It takes a whole folder at once, for speed. With `or_spelt`, the name `[id]` matches the glob `[id]`.
+        """
         found = [(name, self._names[name]) for name in self._names.keys() & names]
         if self._wildcards:
-            found += [(name, self._globs[glob]) for name, glob in self._wildcards.matching(names)]
+            found += [(name, self._globs[glob]) for name, glob in self._wildcards.matching(names, or_spelt)]
         return found
+
+    def walk(self, steps: Iterable[Collection[str]], *, or_spelt: bool = True) -> Iterator[set[Node[T]]]:
+        """Yield the nodes in play at the start of a path, and after each of its steps.
+
+        A step holds one name. An empty step is matched by `**` alone.
+        """
+        nodes = {self, self.anywhere or self}
+        yield nodes
+        for step in steps:
+            reached = {after for node in nodes for _, after in node.follow(step, or_spelt=or_spelt)}
+            nodes = reached | {node for node in nodes if node.repeats}
+            nodes |= {node.anywhere for node in reached if node.anywhere}
+            yield nodes
+
+
+class Glob:
+    """A single pattern, as a glob for each name of a path. `**` stands for any number of names."""
+
+    def __init__(self, parts: Iterable[str]) -> None:
+        self._trie: Node[bool] = Node()
+        self._trie.add((), parts, True)
+
+    def matches(self, names: Iterable[str]) -> bool:
+        """Whether it matches the whole path."""
+        return list(self._prefix_matches(names))[-1]
+
+    def covers(self, names: Iterable[str]) -> bool:
+        """Whether it matches the path, or a folder above it."""
+        return any(self._prefix_matches(names))
+
+    def _prefix_matches(self, names: Iterable[str]) -> Iterator[bool]:
+        for nodes in self._trie.walk(((name,) for name in names), or_spelt=False):
+            yield any(node.values for node in nodes)
+
+
+def relative_glob(pattern: str) -> Glob:
+    """Compile a pattern for relative paths. Empty and `.` parts are skipped."""
+    return Glob(part for part in pattern.split("/") if part not in ("", "."))

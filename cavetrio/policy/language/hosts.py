@@ -5,9 +5,10 @@ from __future__ import annotations
 import ipaddress
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from functools import lru_cache
 from urllib.parse import unquote
 
+from .globs import Glob
 from .model import Destination
 
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # an HTTP method or header name
@@ -165,9 +166,15 @@ def path_matches(pattern: str, path: str) -> bool:
 
 
 def _segments_match(pattern: str, path: str) -> bool:
-    globs = re.sub(r"[\[?]", r"[\g<0>]", pattern).split("/")
-    segments = path.split("/", len(globs) - 1 if pattern.endswith("*") else -1)
-    return len(segments) == len(globs) and all(map(fnmatchcase, segments, globs))
+    # After a last `*`, the rest of the path counts as one segment.
+    segments = path.split("/", pattern.count("/") if pattern.endswith("*") else -1)
+    return _path_glob(pattern).matches(segments)
+
+
+@lru_cache(maxsize=4096)
+def _path_glob(pattern: str) -> Glob:
+    """Compile the pattern of a URL's path, in which `*` is the only wildcard."""
+    return Glob(re.sub(r"[\[?]", r"[\g<0>]", re.sub(r"\*+", "*", pattern)).split("/"))
 
 
 def host_matches(pattern: str, host: str) -> bool:
