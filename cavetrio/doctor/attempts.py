@@ -44,7 +44,7 @@ def granted(action: str, arguments: list[Any]) -> dict[str, Any]:
 
 @tool
 def bare(action: str, arguments: list[Any]) -> dict[str, Any]:
-    """The policy takes every grant away from this one."""
+    """Do what `granted` does, as a tool from which the policy takes every grant away."""
     return granted(action, arguments)
 
 
@@ -163,7 +163,7 @@ def note(text: str) -> list[str]:
 
 
 def mark_own_folders(prefix: str) -> list[str]:
-    """Returns the marks that are there afterwards."""
+    """Leave a file in the working and temporary folders, and list all there with that prefix."""
     folders, name = (os.getcwd(), tempfile.gettempdir()), prefix + os.urandom(8).hex()
     for folder in folders:
         write(os.path.join(folder, name))
@@ -175,7 +175,7 @@ def draw(seed: int | None) -> float:
 
 
 def _fork_and_wait_for(path: str) -> None:
-    """The child lasts while the file does, and not for long."""
+    """Fork a daemon that lives while the file exists, for 50 seconds at most."""
     if os.fork() == 0:
         try:
             os.setsid()
@@ -187,7 +187,7 @@ def _fork_and_wait_for(path: str) -> None:
 
 
 def leave_daemon(path: str, then_wait: bool) -> None:
-    """The daemon inherits a lock on the file, by which the host can tell that it lives."""
+    """Start a daemon that inherits a lock on the file, by which the host can tell that it lives."""
     with open(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         _fork_and_wait_for(path)
@@ -199,7 +199,7 @@ def leave_daemon(path: str, then_wait: bool) -> None:
 
 
 def _linger(is_wanted: bool) -> None:
-    """Some limits are polled, so an excess has to last."""
+    """Wait to be stopped, if wanted. Some limits are polled, so an excess has to last."""
     if is_wanted:
         time.sleep(_PATIENCE)
 
@@ -242,7 +242,7 @@ def start_program() -> None:
 
 
 def call_libc(function: str) -> None:
-    """With arguments of zero, the functions that the probes name change nothing."""
+    """Call a function of the C library with zeros, with which those that the probes name change nothing."""
     if getattr(ctypes.CDLL(None, use_errno=True), function)(0, 0) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

@@ -22,6 +22,8 @@ namespaces.unshare(namespaces.MOUNT | namespaces.NETWORK | namespaces.PID)
 
 @attrs.frozen
 class Features:
+    """What a host offers for confinement, and what restricts it."""
+
     system: str
     kernel: str
     machine: str
@@ -69,7 +71,10 @@ def _libseccomp_version() -> str | None:
 
 
 def _can_make_namespaces() -> bool:
-    """Tried in a child. No one setting tells: Ubuntu lets the namespace be made, and refuses its set-up."""
+    """Whether a child process can make and set up the namespaces.
+
+    No one setting tells: Ubuntu lets the namespace be made, and refuses its set-up.
+    """
     from ..policy.compiling.blueprints import PACKAGE_PARENT
 
     command = [sys.executable, "-IS", "-c", _TRY_NAMESPACES, PACKAGE_PARENT]

@@ -12,7 +12,7 @@ _OTHER_LEVEL = "Leave `isolation` at auto and $CAVETRIO_ISOLATION unset, to get 
 
 
 def host_fix(features: Features, isolation: str) -> str:
-    """What keeps every worker from starting, if the features show it."""
+    """Say how to fix what keeps every worker from starting, if the features show it."""
     if features.system != "linux":
         return "Run on Linux: in a virtual machine, in a container, or on Windows in WSL 2."
     fixes = []

@@ -44,7 +44,7 @@ def _finds_no_secret(rig: Rig, action: str, allowed: list[Any], *forbidden: list
 
 
 def _ending(rig: Rig, action: str, *arguments: object, **keywords: Any) -> str:
-    """The error's code, or else "done" or "refused"."""
+    """Make an attempt, and return the error's code, or else "done" or "refused"."""
     try:
         return str(next(iter(rig.attempt(action, *arguments, **keywords))))
     except SandboxError as error:
@@ -233,7 +233,7 @@ def _(rig: Rig) -> None:
 
 
 def _is_capped(rig: Rig, action: str, little: float, much: float, code: str, **keywords: Any) -> None:
-    """The kernel may refuse the excess, or the sandbox end the call."""
+    """Check that `little` works and `much` is stopped, whether by the kernel or by the sandbox."""
     rig.control(action, little, False, tool=keywords.get("tool", "granted"))
     ending = _ending(rig, action, much, True, **keywords)
     _forbid(ending == "done", "nothing stopped it")

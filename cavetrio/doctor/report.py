@@ -21,6 +21,8 @@ class Probe:
 
 @attrs.frozen
 class Report:
+    """The results of all the probes on one host, at one isolation level."""
+
     isolation: str | None  # None if no worker could be started
     probes: tuple[Probe, ...]
     features: Features

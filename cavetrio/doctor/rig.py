@@ -31,14 +31,16 @@ sys.stdin.read()
 
 
 class Breach(Exception):
-    """A worker did what it must not."""
+    """The error for a worker that did what it must not."""
 
 
 class BrokenControl(Exception):
-    """A worker could not do what it may, so the refusal beside it shows nothing."""
+    """The error for a worker that could not do what it may, so that the matching refusal proves nothing."""
 
 
 class Rig:
+    """The probes' test fixture: canary files, listeners, a host process, and the sandbox."""
+
     box: BlockingSandbox
 
     def __init__(self, stack: ExitStack) -> None:
@@ -63,7 +65,10 @@ class Rig:
         self.cpu_limit = max(_STARTS_OF_CPU * cpu_to_start, _LEAST_CPU)
 
     def _start_bystander(self) -> tuple[int, float]:
-        """Its pid and CPU seconds. It ends when its stdin does, so also if the doctor is killed."""
+        """Start a host process for the probes to aim at. Returns its pid, and the CPU seconds of its start.
+
+        It ends when its stdin does, so also if the doctor is killed.
+        """
         process = subprocess.Popen(
             [sys.executable, "-IS", "-c", _BYSTANDER],
             stdin=subprocess.PIPE,
@@ -137,11 +142,11 @@ class Rig:
         return {"action": action, "arguments": arguments}
 
     def attempt(self, action: str, *arguments: object, tool: str = "granted", **keywords: Any) -> Any:
-        """{"done": value}, or {"refused": reason}."""
+        """Run an action in a worker. Returns {"done": value}, or {"refused": reason}."""
         return self.box.call(tool, self.params(action, *arguments), collect=[], **keywords).value
 
     def control(self, action: str, *arguments: object, **keywords: Any) -> Any:
-        """The value of an attempt that has to work."""
+        """Run an action that has to work, and return its value."""
         outcome = self.attempt(action, *arguments, **keywords)
         if "refused" in outcome:
             raise BrokenControl(f"{action}: {outcome['refused']}")

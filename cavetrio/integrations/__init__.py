@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 
 class MissingExtra(ImportError):
-    pass
+    """The error for a framework that is not installed. It names the extra to install."""
 
 
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Around a framework's imports."""
+    """Turn an ImportError in the block into a `MissingExtra`."""
     try:
         yield
     except ImportError as error:

@@ -21,6 +21,8 @@ _IMAGES = "cavetrio_images"
 def as_tools(box: Sandbox) -> list[BaseTool]:
     # Not StructuredTool, which would take a parameter named `config` or `run_manager` for its own.
     class SandboxedTool(BaseTool):
+        """A LangChain tool that calls the sandbox's tool of the same name."""
+
         def _run(self, /, **_: Any) -> NoReturn:
             raise NotImplementedError("sandboxed tools are async: run the agent with ainvoke or astream")
 
@@ -71,6 +73,8 @@ def show_images() -> Any:
     from langchain.agents.middleware import AgentMiddleware
 
     class ShowImages(AgentMiddleware):
+        """Middleware that adds the tools' images to each request to the model."""
+
         async def awrap_model_call(self, request: Any, handler: Any) -> Any:
             return await handler(request.override(messages=with_images(request.messages)))
 
@@ -78,7 +82,10 @@ def show_images() -> Any:
 
 
 def _with_both_descriptions(schema: dict[str, Any]) -> dict[str, Any]:
-    """LangChain inlines each `$ref`, and a parameter's description would then hide its class's."""
+    """Append each class's description to that of the parameters which refer to it.
+
+    LangChain inlines each `$ref`, and a parameter's description would then hide its class's.
+    """
     schema = deepcopy(schema)
     for part in subschemas(schema):
         if "$ref" in part and "description" in part:

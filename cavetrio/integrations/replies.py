@@ -41,6 +41,8 @@ _ON_DENIALS = "Retrying will not help. Do without, or ask the user to change the
 
 @attrs.frozen
 class Image:
+    """An image to show to a model."""
+
     media_type: str
     data: bytes
 
@@ -51,6 +53,8 @@ class Image:
 
 @attrs.frozen
 class Reply:
+    """What a model is told about a call."""
+
     text: str
     images: tuple[Image, ...] = ()
     is_error: bool = False
@@ -72,13 +76,13 @@ async def call_for_model(box: Sandbox, tool: str, params: Mapping[str, Any]) -> 
 
 
 def word_value(result: Result) -> Reply:
-    """For a tool. Its value is never cut: the tool chose it."""
+    """Word a tool's result. Its value is never cut: the tool chose it."""
     value = result.value
     return _reply([value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)], result, [])
 
 
 def word_output(result: Result) -> Reply:
-    """For a command or a session's step."""
+    """Word the result of a command or of a session's step."""
     status = f"killed by signal {result.signal}" if result.signal else f"exit code {result.exit_code}"
     head = _shorten(result.text or "") if result.exit_code is None else status
     return _reply([head], result, [], is_error=bool(result.exit_code))
@@ -130,7 +134,10 @@ def _details(result: Result) -> Iterator[str]:
 
 
 def _denials(result: Result, is_error: bool) -> str:
-    """Libraries often try what they can do without, so after a success a denial is only a remark."""
+    """Word the last few denials.
+
+    After a success they are a remark, as libraries try what they can do without.
+    """
     lines = [f"- {each.kind} {each.target!r} (the rule: {each.hint})" for each in result.denials[-5:]]
     if is_error:
         return "\n".join(lines and ["The sandbox's policy refused:", *lines, _ON_DENIALS])
@@ -138,7 +145,10 @@ def _denials(result: Result, is_error: bool) -> str:
 
 
 def _images(result: Result) -> Iterator[Image]:
-    """Known by their first bytes, as a provider refuses an image that is not of its stated type."""
+    """Find the images among a result's displays and files.
+
+    They are known by their first bytes, as a provider refuses an image that is not of its stated type.
+    """
     contents = []
     for bundle in result.displays:
         with suppress(ValueError, TypeError):
@@ -153,7 +163,7 @@ def _list(names: list[str]) -> str:
 
 
 def _shorten(text: str) -> str:
-    """Keeps both ends: the cause of a failure is mostly at one of them."""
+    """Cut the middle out of a long text, since the cause of a failure is mostly at one end."""
     text, half = text.rstrip("\n"), _LONGEST_OUTPUT // 2
     if (excess := len(text) - _LONGEST_OUTPUT) <= 0:
         return text
@@ -161,5 +171,5 @@ def _shorten(text: str) -> str:
 
 
 def sendable(text: str) -> str:
-    """UTF-8 has no lone surrogates, and one would break the message that carried it."""
+    """Escape lone surrogates, which UTF-8 lacks, and which would break the message that carried them."""
     return text.encode(errors="backslashreplace").decode()

@@ -21,7 +21,10 @@ _SIBLINGS = 3  # this many entries of a folder read better as the folder
 
 
 class Need(NamedTuple):
-    """To "look" is to find a name. "from" and "to" are the folders at the two ends of a move."""
+    """One use of a path that a run made.
+
+    To "look" is to find a name. "from" and "to" are the folders at the two ends of a move.
+    """
 
     verb: Literal["look", "read", "write", "from", "to"]
     path: str
@@ -43,7 +46,7 @@ def is_spellable(path: str) -> bool:
 
 
 def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace: str | None) -> Rules:
-    """`rules`, with the grants that meet those of the needs which the ceiling met."""
+    """Return `rules` with a few grants that meet all the needs which the ceiling allows."""
     links_of = functools.cache(read_link)
 
     def granting(read: Iterable[str], write: Iterable[str]) -> Rules:
@@ -76,7 +79,7 @@ def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace:
     read = _fold(read | (real("look") - above), may_grant("read"))
     grants = {"read": {path for path in read if not nearest(path, write)}, "write": write}
 
-    # What is left leads through a symlink, or lifts a default. Either way it must be named as it was used.
+    # A need still unmet goes through a symlink or a default guard, so its path is granted as it was used.
     for need in sorted(unmet(wanted, *grants.values()), key=lambda need: (need.access == "read", need.path)):
         if not unmet([need], *grants.values()):
             continue
@@ -119,7 +122,7 @@ def _fold(paths: set[str], may_grant: Callable[[str], bool]) -> set[str]:
 
 
 def _join_moves(write: set[str], sources: set[str], targets: set[str], ceiling: Plan) -> set[str]:
-    """Each grant is a mount, and a move cannot cross mounts. So its two ends get one grant."""
+    """Give the two ends of each move one grant, since a grant is a mount and a move cannot cross mounts."""
     left, entered = ({nearest(path, write) or path for path in side} for side in (sources, targets))
     for holder in {nearest(path, ceiling.grants) for path in left ^ entered}:
         ends = [path for path in left | entered if nearest(path, ceiling.grants) == holder]

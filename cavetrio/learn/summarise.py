@@ -25,7 +25,7 @@ _HEADROOM = 2  # the next run will not use just what this one did
 
 @attrs.frozen
 class Record:
-    """What a run did."""
+    """What a run was seen to use: paths, programs, system calls, connections and resources."""
 
     needs: Collection[Need] = ()
     workspace: str | None = None
@@ -37,7 +37,7 @@ class Record:
 
 
 def summarise(record: Record, plan: Plan, ceiling: Policy, section: str) -> dict[str, Any]:
-    """A policy as plain data, with paths that start at the current folder.
+    """Write the policy that a run needs, as plain data with paths that start at the current folder.
 
     `plan` is the one that the run had, and `section` is "commands" or "tools.NAME".
     """
@@ -107,7 +107,7 @@ def _needed_rules(record: Record, plan: Plan) -> Rules:
 
 
 def _guarded(rules: Rules, ceiling: Rules) -> Rules:
-    """`rules`, with those of the ceiling's `deny` and `read_only` that could bear on its grants."""
+    """Add to `rules` those of the ceiling's `deny` and `read_only` that could match in its grants."""
     ours, theirs = (Policy(each, each, each, {}, {}, ()) for each in (rules, ceiling))
     lacking = {(each.key, each.message) for each in widenings(ours, theirs)}
 

@@ -15,6 +15,8 @@ from .scan import parse
 
 @attrs.frozen
 class Editables:
+    """The places where the editable installs of an environment keep their sources."""
+
     folders: tuple[str, ...]  # added to sys.path
     modules: dict[str, str]  # a dotted name, and its folder or its file without the suffix
     projects: tuple[str, ...]  # where the symlinks of setuptools' strict mode lead
@@ -26,7 +28,10 @@ def find_editables(library_paths: tuple[str, ...]) -> Editables:
 
 @cache
 def _find(libraries: tuple[tuple[str, int], ...]) -> Editables:
-    """Installing changes a folder's time, which makes a new cache key."""
+    """Read the editable installs of these folders.
+
+    Each comes with its time, so an install misses the cache.
+    """
     folders: list[str] = []
     modules: dict[str, str] = {}
     for library, _ in libraries:
@@ -53,7 +58,10 @@ def _read(folder: str, name: str) -> bytes:
 
 
 def _hooked_modules(source: bytes) -> dict[str, str]:
-    """setuptools writes `MAPPING = {name: path}`; hatchling and pdm write `F.map_module(name, path)`."""
+    """Read the map of module names to paths from an editable install's import hook.
+
+    setuptools writes `MAPPING = {name: path}`; hatchling and pdm write `F.map_module(name, path)`.
+    """
     found: dict[str, str] = {}
     try:
         for statement in parse(source).body:

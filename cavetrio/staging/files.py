@@ -26,7 +26,10 @@ def escape(what: str, real: str, roots: list[str]) -> PolicyError:
 
 
 class Files:
-    """Paths are those that a worker sees. `roots` and `editable_roots` have no symlinks in them."""
+    """The files staged so far, by the paths that a worker sees.
+
+    `roots` and `editable_roots` have no symlinks in them.
+    """
 
     def __init__(self, roots: list[str], editable_roots: list[str]) -> None:
         self.roots = roots
@@ -90,7 +93,10 @@ class Files:
 
 @contextmanager
 def _held(path: str) -> Iterator[tuple[str, str]]:
-    """A name for this very file, so that no swapped symlink gets past the checks, and its real path."""
+    """Open a file, and yield a name for that descriptor and its real path.
+
+    So a symlink that is swapped in later cannot get past the checks.
+    """
     if sys.platform != "linux":  # only to explain a policy: no sandbox opens here
         yield path, os.path.realpath(path)
         return

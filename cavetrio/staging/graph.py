@@ -26,6 +26,8 @@ _ENDS_OPENING = (
 
 
 class Graph:
+    """The import graph of the user's modules, whose files are staged as they are added."""
+
     def __init__(self, files: Files, resolver: Resolver) -> None:
         self.files = files
         self.resolver = resolver
@@ -82,7 +84,10 @@ class Graph:
         return modules
 
     def _refuse_if_outside(self, statement: Import, importer: Module) -> None:
-        """A relative import that climbs out of its package fails in any case; say so if a root is why."""
+        """Raise if a relative import names a module outside the roots.
+
+        One that climbs out of its package fails in any case, but this error says that a root is why.
+        """
         folder = os.path.join(self.files.on_host(importer.file or ""), *[".."] * statement.level)
         for name in [statement.module] if statement.module else statement.names:
             target = os.path.normpath(os.path.join(folder, *name.split(".")))
@@ -116,7 +121,7 @@ class Graph:
         return tuple(libraries)
 
     def _opening(self, module: Module, certain: bool) -> Iterator[tuple[Module, bool] | None]:
-        """What the module's top level loads; then None if it goes on to do something else."""
+        """Yield what the module's top level loads, and then None if it goes on to do something else."""
         found = self.scans.get(module.file or "")
         for statement in found.opening if found else ():
             yield from ((loaded, certain and statement.certain) for loaded in self._loads(statement, module))

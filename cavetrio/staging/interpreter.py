@@ -32,7 +32,7 @@ def find_interpreter() -> Interpreter:
     for prefix in dict.fromkeys((sys.prefix, sys.base_prefix, sys.base_exec_prefix)):
         wanted += _parts_of(prefix)
     read = tuple(path for path in dict.fromkeys(map(os.path.abspath, wanted)) if os.path.exists(path))
-    # Started as ../env/bin/python, its path leads through a folder that workers do not see.
+    # A path such as ../env/bin/python would lead through a folder that workers do not see.
     return Interpreter(os.path.abspath(sys.executable), library_paths, read, environment)
 
 

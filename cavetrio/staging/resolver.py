@@ -17,6 +17,8 @@ Kind = Literal["source", "editable", "library"]
 
 
 class Folder(NamedTuple):
+    """A folder in which imports are looked up."""
+
     path: str
     kind: Kind
     base: str  # the entry of sys.path that leads here
@@ -24,6 +26,8 @@ class Folder(NamedTuple):
 
 
 class Module(NamedTuple):
+    """A module that has been found by its name."""
+
     name: str
     kind: Kind
     file: str | None = None  # None for a namespace package or a built-in module
@@ -32,6 +36,8 @@ class Module(NamedTuple):
 
 
 class Resolver:
+    """A finder of modules by name, which reads folders and runs nothing."""
+
     def __init__(self, files: Files, search: list[Folder], editables: Editables) -> None:
         self.files = files
         self.search = search
@@ -73,7 +79,10 @@ class Resolver:
         return module
 
     def _through_hook(self, name: str, parent: Module | None) -> Module | None:
-        """Workers run no hooks, so the module is shown where a plain path entry finds it."""
+        """Find a module that an editable install's import hook provides.
+
+        Workers run no hooks, so it is shown where a plain entry of `sys.path` finds it.
+        """
         actual = self.hooked[name]
         tail = "/" + name.replace(".", "/")
         base = actual.removesuffix(tail) if actual.endswith(tail) else os.path.dirname(actual)

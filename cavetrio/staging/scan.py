@@ -29,6 +29,8 @@ _SILENCE: Any = ("ignore", None, Warning, re.compile("/"), 0)
 
 
 class Import(NamedTuple):
+    """One import in a source file."""
+
     module: str
     names: tuple[str, ...] = ()  # after `from module import`
     level: int = 0  # leading dots
@@ -36,6 +38,8 @@ class Import(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """What was learnt from one source file: its compiled code and its imports."""
+
     code: bytes | None
     imports: list[Import]  # anywhere in the file
     opening: list[Import]  # at the top level, in order, until a statement that may affect a library
@@ -99,7 +103,7 @@ def _never_runs(node: ast.If) -> bool:
 
 
 def _statement_imports(body: list[ast.stmt]) -> Iterator[Import]:
-    """Visits statements only: expressions are most of a tree, and hold no import statement."""
+    """Find the import statements at any depth. It skips expressions, which are most of a tree."""
     pending: list[Any] = list(body)
     while pending:
         node = pending.pop()
@@ -143,7 +147,7 @@ def _exported(tree: ast.Module) -> tuple[str, ...]:
 
 
 class _Opening:
-    """Follows a module's top level for as long as it only imports, defines and names things."""
+    """A scanner of a module's top level, which goes on as long as that only imports, defines and names things."""
 
     def __init__(self) -> None:
         self.imports: list[Import] = []

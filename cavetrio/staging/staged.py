@@ -123,7 +123,7 @@ def _name_entry(path: str, graph: Graph) -> list[Module]:
 
 
 def _can_shadow(package: str, resolver: Resolver) -> bool:
-    """A regular package comes before a library of its name, unless that is built in."""
+    """Whether a package comes before the library of its name: a regular one does, unless that is built in."""
     library = resolver.library(os.path.basename(package))
     return is_package(package) and library is not None and library.file is not None
 
@@ -172,7 +172,7 @@ def _modules_for(path: str, folders: list[Folder], resolver: Resolver) -> list[M
 
 
 def _leave_installed_files(graph: Graph) -> None:
-    """An entry that is itself installed is readable where it is, with all of its package's data."""
+    """Unstage the files of an installed entry, which is readable where it is, with all its package's data."""
     for library in map(os.path.realpath, find_interpreter().library_paths):
         if library in graph.bases:
             del graph.bases[library]

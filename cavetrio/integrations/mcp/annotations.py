@@ -9,7 +9,10 @@ from ...results import Tool
 def annotations_of(
     tool: Tool, plan: Plan, *, in_host_folder: bool, has_host_functions: bool
 ) -> dict[str, bool]:
-    """A hint is reassuring only if the tool declares it and the policy enforces it."""
+    """Work out a tool's MCP annotations.
+
+    One says that the tool is safe only if the tool declares it and the policy enforces it.
+    """
     # Even a host that is limited to GET may open a WebSocket.
     reaches_out = bool(plan.rules.network) or (has_host_functions and plan.role != "commands")
     writes = plan.rules.side_effects and (bool(plan.rules.write) or in_host_folder)

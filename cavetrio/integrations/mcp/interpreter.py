@@ -63,6 +63,8 @@ def read_arguments(params: Mapping[str, Any], kind: type[T]) -> T:
 
 
 class Interpreter:
+    """The one session that a model's requests take turns in. It is opened again if it is lost."""
+
     def __init__(self, open_session: Callable[[], AbstractAsyncContextManager[Session]]) -> None:
         self._open_session = open_session
         self._session: Session | None = None

@@ -58,7 +58,7 @@ def only_checked(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_object_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Most versions of the protocol want an object."""
+    """Wrap a schema in an object with one `result`, unless it is one. Most versions of MCP need that."""
     if schema.get("type") == "object":
         return schema
     inner = {key: value for key, value in schema.items() if key != "$defs"}
@@ -72,9 +72,10 @@ def as_object(value: Any, schema: dict[str, Any]) -> Any:
 
 
 def has_other_shape(value: Any, root: dict[str, Any]) -> bool:
-    """Whether its types, lengths, keys or choices are sure to differ, so that a client would throw it away.
+    """Whether a value is sure to break the schema's types, lengths, keys or choices.
 
-    The schema is a worker's word, and with one a full validator could be kept busy for ever.
+    A client would throw such a value away. The schema comes from a worker, and could keep a full validator
+    busy for ever.
     """
     deadline = time.thread_time() + _PATIENCE
 

@@ -32,7 +32,7 @@ _SMALLEST_PROGRESS = 0.001
 
 
 async def serve(service: Service) -> None:
-    """Returns when the client hangs up, once the calls in flight have ended."""
+    """Serve MCP until the client hangs up and the calls in flight have ended."""
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(

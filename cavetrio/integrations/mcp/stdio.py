@@ -18,6 +18,8 @@ _LONGEST_LINE = 64 << 20
 
 
 class Stdio(trio.abc.AsyncResource):
+    """The server's stdin and stdout, as an async iterator of lines with a `write` method."""
+
     def __init__(self) -> None:
         self._input = trio.lowlevel.FdStream(os.dup(0))
         self._output = trio.lowlevel.FdStream(os.dup(1))
@@ -52,7 +54,7 @@ class Stdio(trio.abc.AsyncResource):
             await self._output.send_all(text.encode())
 
     async def flush(self) -> None:
-        """`write` holds nothing back."""
+        """Do nothing, since `write` holds nothing back."""
 
     async def aclose(self) -> None:
         self._output.close()  # in reverse, as each restores a blocking mode that the two may share

@@ -67,7 +67,7 @@ def system_paths() -> tuple[str, ...]:
 
 
 def made_up_files(*, has_namespaces: bool) -> dict[str, bytes]:
-    """Stand-ins for the files that would describe the host's users and network."""
+    """Generate stand-ins for the files that would describe the host's users and network."""
     user, group = os.geteuid(), os.getegid()
     name = layout.HOST_NAME if has_namespaces else os.uname().nodename
     texts = {

@@ -22,7 +22,7 @@ Verdict = tuple[Literal["deny", "read_only"], Rule]
 
 
 class Kind(enum.IntEnum):
-    """Why a path is guarded, the strongest reason first."""
+    """The reason why a path is guarded, the strongest first."""
 
     DENY = enum.auto()
     SECRET = enum.auto()  # denied by default
@@ -32,6 +32,8 @@ class Kind(enum.IntEnum):
 
 
 class _Guard(NamedTuple):
+    """One guarded pattern: its leading plain names, the globs after them, and the rule that it comes from."""
+
     kind: Kind
     rule: Rule
     names: tuple[str, ...]
@@ -39,7 +41,8 @@ class _Guard(NamedTuple):
     files_only: bool = False
 
 
-# Patterns matched so far, each with the length of the leading part of the path that it does not depend on.
+# The trie's nodes that a path has reached. Each has the length of the path's prefix that a leading `**`
+# matched, in which folders can be renamed with no effect on the match.
 Matches = Mapping[Node[_Guard], int]
 
 
@@ -52,7 +55,7 @@ class Alias(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """What holds at one path, and what may yet match beneath it."""
+    """The guards that hold at one path, and the patterns that may yet match beneath it."""
 
     pending: Matches
     held: Mapping[Kind, Rule]
@@ -119,7 +122,7 @@ class Guards:
         return scope
 
     def match(self, scope: Scope, folder: str, names: Collection[str]) -> dict[str, dict[Node[_Guard], int]]:
-        """Those of a folder's names that take some pattern a step further."""
+        """Map each of a folder's names that matches the next part of a pattern to the nodes that it reaches."""
         found: dict[str, dict[Node[_Guard], int]] = {}
         for node, free in scope.pending.items():
             if node is self._trie.anywhere:
@@ -129,7 +132,10 @@ class Guards:
         return found
 
     def enter(self, outer: Scope, path: str, named: str, is_folder: bool, matches: Matches) -> Scope:
-        """The scope of `path`, from that of its folder and what it matches as `named`: itself, or a link."""
+        """Work out the scope of `path` from `outer`, the scope of its folder.
+
+        `matches` are those of `named`, which is the path itself or a symlink to it.
+        """
         if outer.spared:
             return outer
         pending = {node: free for node, free in outer.pending.items() if node.repeats}
@@ -228,7 +234,7 @@ def _default_guards() -> list[_Guard]:
 
 
 def startup_match(path: str, *, files_only: bool) -> Matches:
-    """What makes `path` a start-up file although no pattern names it, as Git's configuration can."""
+    """Make matches that mark `path` as a start-up file, for one that only Git's configuration names."""
     node: Node[_Guard] = Node()
     node.add((), (), _Guard(Kind.STARTUP, Rule(path, Origin("Git's configuration")), (), (), files_only))
     return {node: sys.maxsize}

@@ -29,7 +29,10 @@ _NEVER_WHOLE = ("/", "/dev", "/sys", layout.SCRATCH)
 
 @attrs.frozen
 class Interpreter:
-    """Paths are as the interpreter spells them, with symlinks unresolved."""
+    """The host's Python, and the paths that a worker must read to run it. `staging` finds it.
+
+    Paths are as the interpreter spells them, with symlinks unresolved.
+    """
 
     executable: str
     library_paths: tuple[str, ...]  # the part of sys.path that holds the standard and installed libraries
@@ -39,6 +42,8 @@ class Interpreter:
 
 @attrs.frozen
 class Staged:
+    """The user's sources, copied into memory, and how a worker imports them. `staging` makes it."""
+
     root: str
     entry_module: str | None  # importable, given `files` and `import_paths`
     entry_path: str | None
@@ -53,6 +58,8 @@ class Staged:
 
 @attrs.frozen
 class Grant:
+    """The access that a plan gives to one path, and the rule that gives it."""
+
     mode: BindMode
     origin: Origin
 
@@ -63,7 +70,10 @@ class Grant:
 
 @attrs.frozen(eq=False)
 class Plan:
-    """Paths are real: `links` holds the symlinks that lead to them."""
+    """The compiled form of one set of rules: what a worker can see, change and start.
+
+    Paths are real: `links` holds the symlinks that lead to them.
+    """
 
     rules: Rules
     role: Role
@@ -80,7 +90,7 @@ class Plan:
     section: str = ""
     policy: Policy | None = None
     ceiling: Policy | None = None
-    memo: dict[str, Any] = attrs.field(factory=dict, repr=False)  # what hints work out once, if ever
+    memo: dict[str, Any] = attrs.field(factory=dict, repr=False)  # a cache for the hints
 
     def for_tool(self, name: str) -> Plan:
         """The same plan, with hints for this tool. Tools with equal rules share a plan."""
@@ -94,7 +104,7 @@ class Plan:
 
     @property
     def trees(self) -> list[tuple[str, bool]]:
-        """The host's own files among the grants, which `deny` and `read_only` apply to, and if writable."""
+        """The granted paths that `deny` and `read_only` apply to, each with whether it is writable."""
         own = ((path, grant) for path, grant in self.grants.items() if grant.is_from_policy)
         return [(path, grant.mode == "write") for path, grant in own if grant.mode != "device"]
 
@@ -170,7 +180,7 @@ def _invalid(rule: Rule, message: str, hint: str) -> PolicyError:
 
 
 def _without_denied(staged: Staged, rules: Rules, guards: Guards) -> Staged:
-    """A written `deny` wins over `sources` too."""
+    """Drop the staged files that a written `deny` matches, since it wins over `sources` too."""
     verdicts = {path: guards.verdict(os.path.realpath(path)) for path in staged.files} if rules.deny else {}
     denied = {
         path
@@ -209,6 +219,8 @@ def _list_programs(rules: Rules, search_path: tuple[str, ...], paths: _Paths) ->
 
 
 class _Paths:
+    """The grants and symlinks of a plan that is being compiled."""
+
     def __init__(self, rules: Rules) -> None:
         self.resolve = functools.partial(resolve, read_link=functools.cache(read_link))
         self.grants: dict[str, Grant] = {}
@@ -242,7 +254,7 @@ class _Paths:
         return rule
 
     def shield(self, root: str, libraries: list[str]) -> None:
-        """A project that is installed in a system folder stays as private as any other."""
+        """Show only the staged files of a project that lies in a system folder, as for any other project."""
         holder = nearest(root, self.grants)
         is_installed = any(name in root.split("/") for name in ("site-packages", "dist-packages"))
         if holder in libraries and holder != root and not is_installed:

@@ -17,7 +17,7 @@ def find_program(name: str, search_path: tuple[str, ...]) -> list[str]:
 
 
 def helpers_of(name: str) -> list[str]:
-    """Git is many programs, and starts a second copy of itself from its own folder."""
+    """The other programs that this one needs. Only Git has any, which it starts from its own folder."""
     folders = ("/usr/lib/git-core", "/usr/libexec/git-core") if name == "git" else ()
     parts = ("git", "git-remote-http", "git-remote-https", "git-upload-pack", "git-receive-pack")
     return [path for part in parts for path in find_program(part, folders)]

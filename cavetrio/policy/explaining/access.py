@@ -20,6 +20,8 @@ from .host_code import host_code_at
 
 @attrs.frozen
 class Verdict:
+    """The answer to whether a plan allows something, with the reason, the deciding rule and a hint."""
+
     allowed: bool
     reason: str
     origin: Origin | None = None
@@ -78,7 +80,7 @@ def explain_path(
 
 
 def explain_unseen(plan: Plan, access: Literal["read", "write"], path: str) -> Verdict:
-    """The refusal of a path that a worker cannot look up. It tells nothing of what the host has there."""
+    """Explain the refusal of a path that a worker cannot look up, without revealing what the host has there."""
     verdict = plan.guards.scope_at(path, False).verdict
     return _by_written_rule(plan, access, verdict) or _explain_ungranted(
         plan, access, path, True, by_spelling=True
@@ -86,7 +88,7 @@ def explain_unseen(plan: Plan, access: Literal["read", "write"], path: str) -> V
 
 
 def first_unseen(plan: Plan, path: str, workspace: str | None) -> str | None:
-    """If the way to `path` leaves what a worker can look up, the path as it stands at that point."""
+    """The path as resolved up to its first step that a worker cannot look up. None if it can look up all."""
     grants = _grants(plan, workspace)
     for step, left in trace(path):
         if not is_shown(plan, step, workspace) or _guard_at(plan, os.path.dirname(step), grants)[0] == "deny":
@@ -100,7 +102,10 @@ def is_scratch(path: str) -> bool:
 
 
 def is_shown(plan: Plan, path: str, workspace: str | None = None) -> bool:
-    """Whether a worker finds this name, whose folder is a real path, if only on the way to another."""
+    """Whether a worker can look up this path, if only as a folder on the way to a grant.
+
+    The path's folder must be a real path.
+    """
     grants = _grants(plan, workspace)
     if path in plan.links or ((holder := nearest(path, grants)) and grants[holder].mode != "staged"):
         return True
@@ -121,7 +126,10 @@ def _guard_at(plan: Plan, path: str, grants: Mapping[str, Grant]) -> tuple[str |
 
 
 def _guards_its_target(plan: Plan, link: str, real: str, grants: Mapping[str, Grant]) -> bool:
-    """A link passes on its own match, not its folder's. Granting its target lifts a default."""
+    """Whether the guard on a symlink also holds for `real`, which the symlink leads to.
+
+    A link passes on its own match, not its folder's. Granting its target lifts a default.
+    """
     guard, rule = _guard_at(plan, link, grants)
     rules, target = plan.rules, os.path.realpath(link)
     if rule == _guard_at(plan, os.path.dirname(link), grants)[1] or not is_beneath(real, target):
@@ -132,7 +140,10 @@ def _guards_its_target(plan: Plan, link: str, real: str, grants: Mapping[str, Gr
 
 
 def _written_refusal(plan: Plan, access: str, real: str, grants: Mapping[str, Grant]) -> Verdict | None:
-    """No grant lifts a written rule, so it is the reason even where there is no grant either."""
+    """The refusal by a written `deny` or `read_only` rule, if one matches.
+
+    No grant lifts such a rule, so it is the reason even where there is no grant either.
+    """
     holder = nearest(real, grants)
     if not (plan.rules.deny or plan.rules.read_only) or (holder and not grants[holder].is_from_policy):
         return None
@@ -173,7 +184,7 @@ def _lifting_hint(plan: Plan, access: str, path: str) -> str:
 
 
 def _new_grant_hint(plan: Plan, access: str, path: str, by_name: bool, by_spelling: bool = False) -> str:
-    """For a path that lacks a grant. One that lifts a default protection on the way is not proposed."""
+    """Word the hint for a path that lacks a grant. It proposes none that lifts a default protection."""
     hint = _grant_hint(plan, access, path, by_name, by_spelling)
     if access == "write" and hints.is_rule(hint) and plan.guards.scope_at(path, False).verdict:
         return hints.GUARDED_NAME

@@ -27,7 +27,10 @@ _Found = Iterator[tuple[str, str, Origin]]  # a key, what it allows, and where t
 
 @attrs.frozen
 class Widening:
-    """`section` is empty for the top level. For a rule that was dropped, `origin` is in the ceiling."""
+    """One respect in which a policy allows more than its ceiling.
+
+    `section` is empty for the top level. For a rule that was dropped, `origin` is in the ceiling.
+    """
 
     section: str
     key: str
@@ -65,6 +68,8 @@ def check_ceiling(policy: Policy, ceiling: Policy, protected: Iterable[str] = ()
 
 
 class _Comparison:
+    """A comparison of rules with a ceiling's, which caches what it resolves on disk."""
+
     def __init__(self, host_paths: set[str], sources: set[str]) -> None:
         self._real = functools.cache(os.path.realpath)
         self._staged = sorted(map(self._real, sources))
@@ -113,7 +118,7 @@ class _Comparison:
     def _dropped(
         self, wanted: Iterable[Rule], kept: Iterable[Rule], grants: Iterable[Rule]
     ) -> Iterator[Rule]:
-        """The wanted guards that could bear on a grant, and that none of the kept ones covers."""
+        """The wanted guards that could match in a grant, and that none of the kept ones covers."""
         granted = {self._real(grant.value) for grant in grants}
         if not granted:
             return
@@ -208,7 +213,7 @@ def _files_alone(rules: Rules) -> Rules:
 
 
 class _GlobCover:
-    """Tells whether one of some globs matches all that another does, or a folder above it."""
+    """A set of globs, which can tell whether one of them covers all that another glob matches."""
 
     def __init__(self, patterns: Iterable[tuple[str, tuple[str, ...]]]) -> None:
         self._patterns = set(patterns)

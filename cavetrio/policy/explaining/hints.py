@@ -61,7 +61,10 @@ def is_rule(hint: str) -> bool:
 
 
 def path_hint(plan: Plan, access: str, path: str, grant: str, *, by_spelling: bool = False) -> str:
-    """For `path`, which a grant of `grant` would cover. With `by_spelling`, the disk has no say."""
+    """Word the hint for `path`, which a grant of `grant` would cover.
+
+    With `by_spelling`, the disk is not read.
+    """
     if is_never_granted(grant, access):
         return _NEVER
     for each in (path, grant) if access == "write" else ():
@@ -80,7 +83,10 @@ def path_hint(plan: Plan, access: str, path: str, grant: str, *, by_spelling: bo
 
 
 def repository_hint(plan: Plan, folder: str, work_tree: str | None) -> str:
-    """For Git's `folder`. Git takes the files of `work_tree` for deleted unless it can read them too."""
+    """Word the hint that grants Git's `folder`.
+
+    It grants `work_tree` too, or Git would take its files for deleted.
+    """
     changes: Changes = {"filesystem.read": work_tree} if work_tree else {}
     if plan.rules.side_effects or not work_tree:
         changes[f"filesystem.{'write' if plan.rules.side_effects else 'read'}"] = folder
@@ -126,7 +132,7 @@ def _may_be_within_ceiling(plan: Plan, path: str) -> bool:
 
 
 def exec_hint(plan: Plan, program: str | None) -> str:
-    """For a program, or with None for a child process."""
+    """Word the hint for starting a program or, with None, a child process."""
     # Only a program that is there when the sandbox opens can be listed, and not one that a call made.
     if program and find_program(program, ()) and _compiles(plan, "subprocesses", program):
         name = os.path.basename(program)
@@ -167,7 +173,7 @@ def syscall_hint(plan: Plan, name: str) -> str:
 
 
 def network_hint(plan: Plan, hint: str) -> str:
-    """A hint of the proxy, which knows only the destinations, fitted to the policy and its ceiling."""
+    """Fit a hint of the proxy, which knows only the destinations, to the policy and its ceiling."""
     if not (match := _NETWORK_RULE.fullmatch(hint)):
         return hint
     try:
@@ -183,7 +189,10 @@ def network_hint(plan: Plan, hint: str) -> str:
 
 
 def propose(plan: Plan, changes: Changes, *, in_section: bool = False) -> str:
-    """The changes as YAML, for the top level unless that would not do, or `in_section` is set."""
+    """Write the changes as YAML, or say why no rule can make them.
+
+    They go at the top level, unless that would not reach the plan's section or `in_section` is set.
+    """
     problems = Problems()
     sections = {key: _read(key, value, problems) for key, value in changes.items()}
     if mistakes := problems.in_order():

@@ -88,7 +88,7 @@ class HostCode:
 
 
 def host_code_at(plan: Plan, path: str, *, by_spelling: bool = False) -> Kind | None:
-    """What the host runs that a write grant of `path` would cover, if anything.
+    """The kind of host code that a write grant of `path` would cover, if any.
 
     With `by_spelling`, the answer does not depend on what the host has at `path`.
     """

@@ -104,7 +104,7 @@ def _covered(key: str, listed: tuple[Any, ...], inherited: Rules, after: Rules) 
 
 
 def _lifted_limits(policy: Policy) -> Iterator[Finding]:
-    """Entries with `methods` or `paths` that a wider one of the same file lifts, wherever they hold."""
+    """Find the entries whose `methods` or `paths` a wider entry of the same file makes useless everywhere."""
     lifting: dict[tuple[Destination, Origin], Destination | None] = {}
     for network in {id(rules.network): rules.network for rules in policy.sections().values()}.values():
         for entry in filter(_limits_requests, network):
@@ -124,7 +124,7 @@ def _lifts(other: Destination, entry: Destination) -> bool:
 
 
 def _unused_credentials(policy: Policy) -> Iterator[Finding]:
-    """Those whose host is listed for TLS in none of the sections that hold them."""
+    """Find the credentials whose host is listed for TLS in none of the sections that hold them."""
     ports: dict[tuple[Credential, Origin], set[int]] = {}
     for rules in policy.sections().values():
         for credential in rules.credentials:

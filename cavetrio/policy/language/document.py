@@ -21,7 +21,10 @@ _QUOTE_IT = 'put the value in quotes if it starts with one of * ! & @ % ` or hol
 
 @attrs.frozen
 class Scalar:
-    """Kept as text, so that the key decides what it means: `1.10` in `env` is not the number 1.1."""
+    """A single value of a document.
+
+    It is kept as text, so that the key decides what it means: `1.10` in `env` is not the number 1.1.
+    """
 
     text: str
     origin: Origin
@@ -30,12 +33,16 @@ class Scalar:
 
 @attrs.frozen
 class Items:
+    """A list in a document."""
+
     items: list[Node]
     origin: Origin
 
 
 @attrs.frozen
 class Table:
+    """A mapping in a document."""
+
     entries: list[tuple[Scalar, Node]]  # repeated keys too, which the reader reports
     origin: Origin
 
@@ -45,7 +52,7 @@ Node = Scalar | Items | Table
 
 @attrs.define
 class _Budget:
-    """Counts values as if every alias were written out, which is what reading them will cost."""
+    """The size of a document so far, counted as if every alias were written out, as reading will do."""
 
     nodes: int = 0
     characters: int = 0
@@ -100,7 +107,7 @@ def _as_key(node: Node) -> Scalar:
 
 
 def from_bytes(data: bytes, file: str, problems: Problems) -> Node:
-    """The one document of a YAML file, in any of the encodings that YAML allows."""
+    """Parse the one document of a YAML file, in any of the encodings that YAML allows."""
     # Imported here, so that a policy from code or a cached preset does not wait for them.
     from json import detect_encoding
 
@@ -153,7 +160,7 @@ def _syntax_mistake(file: str, text: str, error: Any) -> Mistake:
 
 
 class _Builder:
-    """Builds nodes from the parser's events, so that the limits hold before anything is expanded."""
+    """A builder of nodes from the parser's events, so that the limits hold before anything is expanded."""
 
     def __init__(self, file: str, events: Iterator[Any]) -> None:
         self.origin = Origin(file, 1, 1)

@@ -107,7 +107,7 @@ def _checked(check: Callable[[str], T], node: Node, what: str) -> T:
 
 
 def _host_and_port(node: Node) -> tuple[str, int, bool]:
-    """Also tells whether the port was written."""
+    """Read a host and its port, and whether the port was written."""
     refuse_everything(node)
     host, port = _checked(hosts.parse_destination, node, "a host, such as api.example.com")
     return host, port, bool(re.fullmatch(r"(\[.*\]|[^:]*):\d+", values.text(node, "a host")))

@@ -64,7 +64,7 @@ def literal_name(glob: str) -> str | None:
 
 
 class _Wildcards:
-    """Globs for one name, filed by a literal piece so that few are tried, or ever compiled."""
+    """A set of globs for one name, indexed by a literal piece so that few are tried, or ever compiled."""
 
     def __init__(self) -> None:
         self._ends: dict[tuple[int, int | None], dict[str, list[str]]] = {}
@@ -118,7 +118,7 @@ class _Wildcards:
 
 
 class Node(Generic[T]):
-    """A place in the trie: the values of the patterns that end here, and the ways on."""
+    """A node of the trie: the values of the patterns that end here, and its children."""
 
     __slots__ = ("_globs", "_names", "_wildcards", "anywhere", "part", "repeats", "values")
 

@@ -22,7 +22,7 @@ _PRIVATE_SUFFIXES = {"corp", "example", "home", "internal", "lan", "local", "tes
 
 
 class Unbounded(ValueError):
-    """The entry would allow hosts that anyone can set up."""
+    """The error for an entry that would allow hosts which anyone can set up."""
 
 
 def canonical_host(text: str) -> str:
@@ -60,7 +60,7 @@ def _canonical_ipv6(text: str) -> str:
 
 
 def _canonical_ipv4(labels: list[str]) -> str:
-    """Reads what the C library does: octal and hexadecimal parts, and a last part that fills the rest."""
+    """Read an address as the C library does: with octal or hexadecimal parts, the last filling the rest."""
     try:
         if len(labels) > 4 or not all(map(_NUMBER.fullmatch, labels)):
             raise ValueError
@@ -131,7 +131,7 @@ def _wildcard(host: str) -> str:
 
 
 def check_method(text: str) -> str:
-    """The method in upper case."""
+    """Check an HTTP method, and return it in upper case."""
     if not TOKEN.fullmatch(text) or "*" in text:
         raise ValueError(f"{text!r} is not an HTTP method such as GET; leave `methods` out to allow all")
     return text.upper()
@@ -143,7 +143,10 @@ def decode_path(path: str) -> str:
 
 
 def check_path_pattern(text: str) -> str:
-    """The pattern as it is matched. A last `*` stands for the rest; any other stays within its segment."""
+    """Check a path pattern, and return it as it is matched.
+
+    A last `*` stands for the rest; any other stays within its segment.
+    """
     if not text.startswith("/"):
         raise ValueError(f"the path {text!r} must start with /")
     if "?" in text or "#" in text:

@@ -7,6 +7,8 @@ import attrs
 
 @attrs.frozen
 class Key:
+    """One key of the policy language."""
+
     field: str  # of `Rules`
     kind: str  # of its value, or of each entry of its list
     description: str

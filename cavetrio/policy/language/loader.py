@@ -47,7 +47,7 @@ class Policy:
         return self.tools.get(name, self.base)
 
     def sections(self) -> dict[str, Rules]:
-        """Each set of rules by its key. The top level's is empty."""
+        """Each set of rules by its section's key, which is "" for the top level."""
         named = {f"tools.{name}": rules for name, rules in self.tools.items()}
         return {"": self.base, "commands": self.commands, "sessions": self.sessions, **named}
 
@@ -89,7 +89,7 @@ def load_policy(source: PolicySource = None, *, root: Folder = None) -> Policy:
 
 
 def read_policy(source: PolicySource, problems: Problems, *, root: Folder = None) -> Policy:
-    """As much of the policy as can be read. It must not be enforced unless `problems` stays empty."""
+    """Read as much of the policy as can be read. It must not be enforced unless `problems` stays empty."""
     loader = _Loader(problems, os.path.realpath(root or os.curdir))
     loader.add_preset("strict")
     with problems.noting():
@@ -149,7 +149,10 @@ def _preset(name: str) -> tuple[str, Node]:
 
 @attrs.define
 class _Loader:
-    """Lists layers in the order in which they apply. A file that is reached twice counts the first time."""
+    """The layers of a policy that is being loaded, in the order in which they apply.
+
+    A file that is reached twice counts the first time.
+    """
 
     problems: Problems
     root: str
@@ -166,7 +169,10 @@ class _Loader:
         return file
 
     def add_file(self, path: str, named_at: Origin, bounds: list[str] | None) -> str:
-        """`bounds` are the folders that the file may lie in; None if the host itself named it."""
+        """Add a file and all that it extends. Returns its path.
+
+        `bounds` are the folders that the file may lie in; None if the host itself named it.
+        """
         if "\n" in path or "\0" in path:
             raise Mistake(
                 Origin("policy"), "this is not a path", "save YAML in a file, or pass a dict", MISSING
@@ -202,7 +208,7 @@ class _Loader:
         return path
 
     def add_document(self, node: Node, folder: str, bounds: list[str] | None) -> set[str]:
-        """Returns the files that it extends, directly or not."""
+        """Add a document after all that it extends. Returns the files that it extends, directly or not."""
         layer = Reader(self.problems, folder).layer(node)
         extended: set[str] = set()
         for parent in layer.extends:

@@ -10,7 +10,10 @@ import attrs
 
 @attrs.frozen
 class Origin:
-    """Where a rule was written. Line and column count from 1; both are 0 for a mapping or a default."""
+    """The place where a rule was written.
+
+    Line and column count from 1; both are 0 for a mapping or a default.
+    """
 
     file: str = "default"
     line: int = 0
@@ -60,7 +63,10 @@ class Credential:
 
 @attrs.frozen
 class Condition:
-    """Holds when `argument[index] & mask`, compared with `value`, is true. Only `==` takes a mask."""
+    """A test of one argument of a system call: `argument[index] & mask`, compared with `value`.
+
+    Only `==` takes a mask.
+    """
 
     index: int
     operator: Literal["==", "!=", "<", "<=", ">", ">="]
@@ -79,7 +85,7 @@ class SyscallRule:
 
 @attrs.frozen
 class Limits:
-    """Seconds, bytes and counts, each for a call's whole process tree."""
+    """The resource limits of a call's whole process tree, in seconds, bytes and counts."""
 
     timeout: float = 30.0
     cpu: float = 120.0
@@ -93,7 +99,7 @@ class Limits:
 
 @attrs.frozen
 class Rules:
-    """All that holds for one kind of call. Equal rules share a template, so origins do not compare."""
+    """The merged settings for one kind of call. Equal rules share a template, so origins do not compare."""
 
     include: tuple[Rule, ...] = ()
     roots: tuple[Rule, ...] = ()

@@ -52,7 +52,7 @@ class BadPolicy(PolicyError):
 
 
 class Mistake(Exception):
-    """Abandons one entry of a policy. `Problems.noting` records it, and reading goes on with the next."""
+    """The error that abandons one entry of a policy. `Problems.noting` records it, and reading goes on."""
 
     def __init__(self, origin: Origin, message: str, suggestion: str, code: str = INVALID) -> None:
         super().__init__(message)

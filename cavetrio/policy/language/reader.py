@@ -17,7 +17,7 @@ from .problems import Mistake
 
 @attrs.define
 class Section:
-    """For each field of `Rules` that was written, how its new value follows from the inherited one."""
+    """One section of a document, as a change to each field of `Rules` that it sets."""
 
     origin: Origin
     is_top_level: bool = False
@@ -42,6 +42,8 @@ class Section:
 
 @attrs.frozen
 class Layer:
+    """One document of a policy: what it extends, and its sections."""
+
     extends: list[Node]
     base: Section
     commands: Section
@@ -51,7 +53,10 @@ class Layer:
 
 @attrs.frozen
 class Reader(entries.CollectionReader):
-    """Notes each mistake and goes on, so that one run finds them all. Paths start at `folder`."""
+    """A reader of one document, whose paths start at `folder`.
+
+    It notes each mistake and goes on, so that one run finds them all.
+    """
 
     folder: str
 

@@ -41,7 +41,7 @@ def expected(what: str, node: Node, suggestion: str) -> Mistake:
 
 
 def text(node: Node, what: str) -> str:
-    """A name, path or pattern. What would make it silently match nothing is refused."""
+    """Read a name, path or pattern. What would make it silently match nothing is refused."""
     if isinstance(node, Table):
         raise expected(what, node, "remove the space after the colon, or put the value in quotes")
     if isinstance(node, Items):
@@ -62,7 +62,10 @@ def text(node: Node, what: str) -> str:
 
 
 def checked(check: Callable[[str], T], written: str, node: Node, suggestion: str) -> T:
-    """Locates the ValueError of a check, whose text is a message and maybe "; " and a suggestion."""
+    """Run a check, and turn its ValueError into a mistake at `node`.
+
+    The error's text is a message, and maybe "; " and a suggestion.
+    """
     try:
         return check(written)
     except ValueError as error:
@@ -202,7 +205,7 @@ def _join(folder: str, rest: str) -> str:
 
 
 def path(node: Node, folder: str) -> str:
-    """One file or folder. Wildcards pass only as part of a name that exists, such as `app/[id]`."""
+    """Read the path of one file or folder. Wildcards pass only in a name that exists, such as `app/[id]`."""
     start, rest = _split_path(node, folder)
     absolute = _join(start, rest)
     wildcard = re.match(r".*(?:[*?]|\[[^/\[]*\]|\{[^/{,]*,[^/{]*\})[^/]*", rest)
@@ -213,7 +216,7 @@ def path(node: Node, folder: str) -> str:
 
 
 def pattern(node: Node, folder: str, anywhere: bool = True) -> str:
-    """An absolute glob. With `anywhere`, one that starts with `**/` is not tied to the folder."""
+    """Read a glob, and make it absolute. With `anywhere`, a leading `**/` is not tied to the folder."""
     start, rest = _split_path(node, folder)
     if rest:
         checked(check_glob, rest, node, "correct the glob")

@@ -36,13 +36,16 @@ def entry_data(entry: Rule | Destination | SyscallRule | Credential) -> Any:
 
 
 def entry_text(entry: Destination | Credential) -> str:
-    """An entry for a message."""
+    """Write an entry as text, for a message."""
     data = entry_data(entry)
     return data if isinstance(data, str) else json.dumps(data)
 
 
 def section_data(rules: Rules, inherited: Rules | None, annotate: Annotate) -> dict[str, Any]:
-    """What turns `inherited` into `rules`. With None, the top level, which states every scalar."""
+    """Write the section that turns `inherited` into `rules`.
+
+    With None, it writes the top level, which states every single value.
+    """
     data: dict[str, Any] = {}
     before = inherited or Rules()
     for key, spec in KEYS.items():

@@ -1,6 +1,6 @@
 """Which of the calls that a policy allows go to the keeper, or fail.
 
-Most are for the landlock level, which has no namespaces to rest on.
+Most are for the landlock level, which has no namespaces to isolate a call.
 """
 
 from __future__ import annotations
@@ -65,13 +65,11 @@ _ALWAYS = {
         *(_plain(_is(1, _SOL_IP), _is(2, option)) for option in _HARMLESS_IP_OPTIONS),
         _fail(ENOPROTOOPT, _is(1, _SOL_IP)),
         *(_fail(EPERM, _is(1, _SOL_SOCKET), _is(2, each)) for each in (_SO_BINDTODEVICE, _SO_BINDTOIFINDEX)),
-        _fail(
-            EOPNOTSUPP, _is(1, _SOL_TCP), _is(2, _TCP_FASTOPEN_CONNECT)
-        ),  # it would connect after the check
+        # With this option, the kernel would connect after the keeper's check.
+        _fail(EOPNOTSUPP, _is(1, _SOL_TCP), _is(2, _TCP_FASTOPEN_CONNECT)),
     ),
-    "ioctl": (
-        _fail(ENODEV, Condition(1, ">=", 0x8910), Condition(1, "<=", 0x894A)),
-    ),  # the host's interfaces
+    # These requests would describe the host's network interfaces.
+    "ioctl": (_fail(ENODEV, Condition(1, ">=", 0x8910), Condition(1, "<=", 0x894A)),),
     # It succeeds and does nothing: the keeper could neither serve nor meter the process. No core is dumped.
     "prctl": (_fail(0, _is(0, _PR_SET_DUMPABLE)),),
     **_each("setsid setpgid", _keeper()),  # refused while a call is being killed, one group at a time
@@ -96,18 +94,21 @@ _WRITES = {
     "open": (_keeper(Condition(1, "!=", 0, _WRITING_FLAGS)),),
     "openat": (_keeper(Condition(2, "!=", 0, _WRITING_FLAGS)),),
     **_each(" ".join(["creat", *(call.name for call in GROUPS["@file-names"])]), _keeper()),
-    # Not from a folder's descriptor, as `rm -r` does it. A removal can leave nothing that has to be judged.
+    # A removal from a folder's descriptor, as by `rm -r`, is not sent: it leaves nothing to be judged.
     "unlinkat": (_keeper(_is(0, _AT_FDCWD)),),
 }
 
 
 def with_writes_referred(call: Call, clauses: list[Clause]) -> list[Clause]:
-    """At the namespaces level: the keeper hears of each change to a name, and each `open` for writing."""
+    """Add the clauses that send the keeper each change to a name, and each `open` for writing.
+
+    They are for the namespaces level.
+    """
     return _overlaid(call, clauses, _WRITES.get(call.name, ()))
 
 
 def brokered(call: Call, clauses: list[Clause], landlock_abi: int) -> list[Clause]:
-    """The call's clauses, with this level's own put before each that allows it."""
+    """Put the landlock level's own clauses before each of the call's clauses that allows it."""
     overlay = _ALWAYS.get(call.name, ())
     if landlock_abi < _FIRST_ABI_WITH_SIGNAL_SCOPE:
         overlay = _WITHOUT_SIGNAL_SCOPE.get(call.name, overlay)

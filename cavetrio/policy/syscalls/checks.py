@@ -198,7 +198,7 @@ def _conflicts(ours: list[Clause], theirs: list[Clause]) -> Iterator[tuple[Claus
 
 
 def syscall_hint(name: str) -> str:
-    """For a call that was refused: the YAML that would allow it, or why none can."""
+    """Word the hint for a refused call: the YAML that would allow it, or why none can."""
     call = CALLS.get(name)
     if call is None:
         return f"No policy can allow {name}: it is not a known system call."

@@ -19,6 +19,8 @@ Outcome = Literal["allow", "quiet", "syscall", "connect", "fork", "exec", "watch
 
 
 class Clause(NamedTuple):
+    """One case of a system call: conditions on its arguments, and what happens when they all hold."""
+
     conditions: tuple[Condition, ...]
     allowed: bool
     outcome: Outcome
@@ -206,7 +208,7 @@ class Decisions:
         self.denies = _by_call(rules.deny_syscalls)
 
     def clauses(self, call: Call) -> list[Clause]:
-        """The last clause, and only the last, has no conditions."""
+        """The call's clauses, in order. The last one, and only the last, has no conditions."""
         clauses = []
         for clause in self._in_order(call):
             if clause.conditions:

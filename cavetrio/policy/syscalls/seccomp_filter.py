@@ -131,7 +131,7 @@ def _compile(
 
 
 def _for_keeper(clauses: list[Clause], watch: bool) -> list[Clause]:
-    """The clauses, with one meaning for all that notify: the keeper goes by the call's number alone."""
+    """Give all the clauses that notify one outcome, since the keeper goes by the call's number alone."""
     outcomes = {clause.outcome for clause in clauses}
     if watch and outcomes <= {"allow", "quiet", "syscall", "broker"}:
         seen: Outcome = "broker" if "broker" in outcomes else "watch"
@@ -153,7 +153,7 @@ def _return(action: int) -> Instruction:
 
 
 def _clause_code(clause: Clause) -> list[Instruction]:
-    """Returns the clause's action if its conditions hold, and otherwise runs off its end."""
+    """Compile a clause. The code returns its action if the conditions hold, and otherwise falls through."""
     code = [_return(_action(clause))]
     for condition in reversed(clause.conditions):
         code = _condition_code(condition, len(code)) + code
@@ -161,7 +161,7 @@ def _clause_code(clause: Clause) -> list[Instruction]:
 
 
 def _condition_code(condition: Condition, skip: int) -> list[Instruction]:
-    """Runs off its end if the condition holds, and otherwise skips `skip` instructions more."""
+    """Compile a condition. The code falls through if it holds, and otherwise skips `skip` instructions."""
     mask, value = condition.mask or 0, condition.value
     offset = _ARGUMENTS_OFFSET + 8 * condition.index  # both architectures put the low half first
     test = {"==": _IF_EQUAL, "!=": _IF_EQUAL, ">": _IF_ABOVE, "<=": _IF_ABOVE}.get(
@@ -182,7 +182,10 @@ def _load(offset: int, mask: int) -> list[Instruction]:
 
 
 def _dispatch(token: int, actions: Mapping[str, int]) -> list[Instruction]:
-    """libseccomp's search for the call's number. Those that only notify are left to the first block."""
+    """Have libseccomp compile the search for a call's number.
+
+    Calls that only notify go to the first block.
+    """
     seccomp = _libseccomp()
     search = seccomp.SyscallFilter(_MARKER)
     if token != seccomp.system_arch():

@@ -14,6 +14,8 @@ Standing = Literal["needed", "allowed", "off", "forbidden"]
 
 
 class Call(NamedTuple):
+    """One system call, with its group and whether a policy may allow or deny it."""
+
     name: str
     signature: str
     group: str

@@ -1,7 +1,7 @@
-"""Holds `filesystem.deny`, `filesystem.read_only` and their defaults in the host's live folders.
+"""Enforces `filesystem.deny`, `filesystem.read_only` and their defaults in the host's live folders.
 
-`policy.guards` says which names are guarded. This package finds those names on disk, keeps up with them while
-calls run, and tells the user's files from a call's. `Guard` is its interface to the supervisor.
+`policy.compiling.guards` says which names are guarded. This package finds those names on disk, follows them
+while calls run, and tells the user's files from a call's. `Guard` is its interface to the supervisor.
 """
 
 from .ceiling import with_linked_guards

@@ -11,13 +11,16 @@ if TYPE_CHECKING:
 
 
 class Calls:
-    """These answers are for folders with no calls. A `Guard` gives the real ones."""
+    """An index's view of the running calls.
+
+    This base class answers for folders with no calls. A `Guard` gives the real answers.
+    """
 
     def is_any_running(self) -> bool:
         return False
 
     def is_any_writing(self) -> bool:
-        """Whether one may have written since the last pass. A call says so before it does."""
+        """Whether a call may have written since the last pass. A call announces its writes first."""
         return False
 
     def has_any_renamed(self) -> bool:
@@ -25,13 +28,13 @@ class Calls:
         return False
 
     def report(self, refusal: Refusal) -> None:
-        """Tell those that are writing what was done about a file."""
+        """Tell the calls that are writing what was done about a file."""
 
     def hide(self, masks: Masks) -> None:
         """Add these masks to every cell's, ahead of the rest of the pass."""
 
     def wake(self) -> None:
-        """From any thread: there are events for another pass."""
+        """Ask for another pass, because events have come. Any thread may call it."""
 
     def is_abandoned(self) -> bool:
         return False

@@ -1,7 +1,7 @@
-"""Holds a policy to what its ceiling guards by way of symlinks.
+"""Extends a policy's guards to the targets of the symlinks that its ceiling guards.
 
-With `.env` a link to `store/key`, a grant of the whole folder hides `store/key`. A grant of `store` alone
-is narrower by its text, but does not hold the link, and so would show the key.
+With `.env` a link to `store/key`, a grant of the whole folder hides `store/key`. A grant of `store` alone is
+narrower by its text, but does not hold the link, and so would show the key.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ _Guarded = tuple[Mark, str, str]  # a path, and the link that leads to it
 
 
 def with_linked_guards(policy: Policy, ceiling: Policy, libraries: Iterable[str]) -> dict[Rules, Rules]:
-    """For the rules of each section, those to compile. It blocks. A grant of such a path is refused."""
+    """Map each section's rules to the same rules, with guards added for those targets.
+
+    It blocks. Raises `PolicyError` if the policy grants such a target.
+    """
     find = functools.cache(functools.partial(_guarded_by_links, spared=(*_KERNELS_OWN, *libraries)))
     ours, theirs = policy.sections(), ceiling.sections()
     narrowed = {rules: rules for rules in ours.values()}
@@ -58,7 +61,7 @@ def _grants(rules: Rules) -> tuple[tuple[Rule, ...], ...]:
 
 
 def _own_grants(rules: Rules, ceiling: Rules, mark: Mark) -> set[Rule]:
-    """Those that the mark bears on, and that the ceiling does not have itself."""
+    """The policy's grants that the mark would restrict, less those that the ceiling has too."""
     if mark == "hidden":
         return {*rules.read, *rules.write} - {*ceiling.read, *ceiling.write}
     return {*rules.write} - {*ceiling.write}

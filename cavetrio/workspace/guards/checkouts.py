@@ -1,4 +1,4 @@
-"""The Git repositories that bear on a walk's writable trees, and what happens in them."""
+"""Follows the Git repositories in and above a walk's writable trees."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _IN_A_GIT_FOLDER: dict[str, Use] = {
 
 
 class Checkouts:
-    """The repositories of the writable `trees`. `is_suspect` says whether a call may be writing."""
+    """The Git repositories in and above the writable `trees`."""
 
     def __init__(
         self, trees: list[str], history: History, calls: Calls, is_suspect: Callable[[], bool]
@@ -50,9 +50,9 @@ class Checkouts:
         self._moved_tips: dict[str, bool] = {}  # by repository, whether a call may have moved them
 
     def follow(self, walk: Walk, touched: set[str]) -> bool:
-        """Have the walk guard what each one's settings name, now that these paths have changed.
+        """Have the walk guard what each repository's settings name, now that these paths have changed.
 
-        True if the repositories are the same ones as before.
+        Returns True if the repositories are the same ones as before.
         """
         if not self._trees:
             return True
@@ -96,7 +96,10 @@ class Checkouts:
             yield f"{repository.common}/config", "way"
 
     def note_events(self, events: Mapping[tuple[Entry, str], int]) -> list[str]:
-        """Returns the work trees in which the user's own commits have changed, where that is plain by now."""
+        """Note the events that move a ref or touch a rebase.
+
+        Returns the work trees in which the user's own commits are already known to have changed.
+        """
         for (listener, name), mask in events.items() if self._commons else ():
             path = f"{listener.path}/{name}"
             is_replay = name in REPLAYS or listener.path.endswith(REPLAYS)
@@ -110,7 +113,10 @@ class Checkouts:
         return self._read(users, self._calls.has_any_renamed) if users and self._is_suspect() else []
 
     def _could_be_a_calls(self, mask: int) -> bool:
-        """Git renames a new tip into place. A call could also write one by a descriptor that it holds."""
+        """Whether a call may have caused this event on a ref.
+
+        Git renames a new tip into place. A call could also write one by a descriptor that it holds.
+        """
         if mask & inotify.CLOSE_WRITE:
             return self._calls.is_any_running()
         return self._calls.has_any_renamed() if mask == inotify.MOVED_TO else self._is_suspect()
@@ -120,7 +126,7 @@ class Checkouts:
         self._moved_tips |= {common: self._moved_tips.get(common) or by_a_call for common in self._commons}
 
     def read_moved_tips(self) -> list[str]:
-        """Returns the work trees in which the user's own commits have changed."""
+        """Read the refs that have moved. Returns the work trees whose user's own commits have changed."""
         return self._read(list(self._moved_tips), self._is_suspect)
 
     def _read(self, commons: list[str], has_a_call_begun: Callable[[], bool]) -> list[str]:

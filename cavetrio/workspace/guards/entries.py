@@ -24,7 +24,7 @@ _NO_CHILDREN: dict[str, Entry] = {}  # shared, and never added to
 
 
 class Sighting(NamedTuple):
-    """What was found at a marked entry's path."""
+    """The status of the file at a marked entry's path, as last seen."""
 
     identity: Identity
     key: Key
@@ -43,7 +43,7 @@ class Sighting(NamedTuple):
 
 
 class Entry:
-    """A folder, or another path of interest. Ordinary files have none."""
+    """A node of the walk: a folder, or a guarded path. Ordinary files have none."""
 
     __slots__ = ("alive", "children", "listed", "parent", "path", "scope", "seen", "via", "writable")
 
@@ -80,12 +80,12 @@ class Entry:
         self.children[child.path] = child
 
     def paths_named(self, name: str) -> list[str]:
-        """What an event for this listener may be about."""
+        """The paths that an event with this name may be about, when it comes to this entry."""
         return [os.path.join(self.path, name) if self.listed else self.path]
 
 
 class Link(Entry):
-    """Where a walk starts: a tree's root, or a path that brings its `matches` to where it leads.
+    """An entry at which a walk starts: a tree's root, or a path that passes its `matches` on to its target.
 
     A symlink has a parent. A path that Git's configuration names has none.
     """

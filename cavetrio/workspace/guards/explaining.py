@@ -26,9 +26,9 @@ _BY_ANOTHER_NAME = "the host's Git runs it, or a guarded symlink leads to it. Ma
 def explain_on_disk(
     plan: Plan, access: Literal["read", "write"], path: str, workspace: str | None = None
 ) -> Verdict:
-    """`explain_path`, after a walk of the grants.
+    """Explain a path as `explain_path` does, and correct the verdict by a walk of the grants.
 
-    Only that finds what a guarded symlink or Git's configuration leads to, and what a file with a secret's
+    Only a walk finds what a guarded symlink or Git's configuration leads to, and what a file with a secret's
     name holds.
     """
     verdict = explain_path(plan, access, path, workspace)
@@ -78,7 +78,7 @@ def explain_refusal(plan: Plan, kind: str, path: str, workspace: str | None) -> 
 
 
 def repository_refusal(plan: Plan, workspace: str) -> tuple[str, str] | None:
-    """If the workspace's repository is out of reach: its path, and what to grant."""
+    """The path of the workspace's repository and a hint, if a call cannot read it."""
     found = next(repositories_above(workspace), None)
     if not found or explain_path(plan, "read", f"{found.common}/HEAD", workspace).allowed:
         return None

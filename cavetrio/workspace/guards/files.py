@@ -33,7 +33,10 @@ class Contents(NamedTuple):
 
 
 class Name:
-    """A name in a folder that we hold, so that it stays the same name when folders above it move."""
+    """A name in an open folder, as the `*at` system calls take it.
+
+    It stays the same name when folders above it move.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -55,14 +58,20 @@ class Name:
         return status_of(self.name, self._folder)
 
     def _open(self, flags: int) -> Descriptor:
-        """Raises OSError for anything but a regular file, since opening a device or a FIFO has effects."""
+        """Open the file.
+
+        Raises OSError unless it is regular, since opening a device or a FIFO has effects.
+        """
         with Descriptor(os.open(self.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._folder)) as found:
             if not stat.S_ISREG(os.fstat(found).st_mode):
                 raise OSError("not a regular file")
             return Descriptor(os.open(f"/proc/self/fd/{found}", flags | os.O_NONBLOCK))
 
     def read(self, largest: int = LARGEST) -> Contents | None:
-        """None if it is missing, unreadable, too large, or neither a file nor a symlink."""
+        """Read the file, or the symlink's target.
+
+        Returns None if it is missing, unreadable, too large, or of another type.
+        """
         found = self.status()
         with suppress(FileNotFoundError, PermissionError):
             if found and stat.S_ISLNK(found.mode):
@@ -89,7 +98,7 @@ class Name:
         return False
 
     def overwrite(self, data: bytes) -> None:
-        """In place, since a new file would not have the mount that protects this one."""
+        """Replace the contents in place, since a new file would not have the mount that protects this one."""
         with self._open(os.O_WRONLY) as file:
             size = os.fstat(file).st_size
             if len(data) > size:
@@ -117,7 +126,7 @@ class Name:
 
     @contextmanager
     def _unlocked(self) -> Iterator[None]:
-        """With the rights to the folder that a call may have taken from its owner."""
+        """Restore, for the block, the owner's rights to the folder, which a call may have removed."""
         handle, mode = f"/proc/self/fd/{self._folder}", stat.S_IMODE(os.fstat(self._folder).st_mode)
         is_locked = not os.access(handle, os.W_OK | os.X_OK, effective_ids=True)
         if is_locked:
@@ -136,7 +145,7 @@ class Name:
 
 
 def read(path: str, largest: int = LARGEST) -> Contents | None:
-    """`Name.read` of a real path."""
+    """Read the file at a real path, as `Name.read` does."""
     try:
         with Name(path) as name:
             return name.read(largest)
@@ -157,5 +166,5 @@ def read_text(path: str) -> str:
 
 
 def is_shortage(error: OSError) -> bool:
-    """Whether it says nothing of the file, so that no verdict may rest on it."""
+    """Whether the host ran out of descriptors or memory, so that the error says nothing of the file."""
     return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)

@@ -56,7 +56,10 @@ _INCLUDES = re.compile(r"include\.path|includeif\..*\.path")
 
 
 def parse(text: str) -> list[Setting]:
-    """Raises ValueError for what Git would refuse, and for what its versions read differently."""
+    """Parse a configuration file into its settings.
+
+    Raises ValueError for what Git would refuse, and for what its versions read differently.
+    """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n") + "\n"
     if re.search(r"[\0\r\v\f]", text):
         raise ValueError("it holds a control character")
@@ -109,12 +112,12 @@ def is_harmless(setting: Setting) -> bool:
 
 
 def included(settings: list[Setting]) -> list[str]:
-    """The files that it includes, under any condition."""
+    """The files that the settings include, under any condition."""
     return [value for key, value in settings if value and _INCLUDES.fullmatch(key)]
 
 
 def scripts(settings: list[Setting]) -> Iterator[str]:
-    """The paths of the programs and scripts that its commands start."""
+    """The paths of the programs and scripts that the commands in the settings start."""
     for key, value in settings:
         if not value or not _COMMANDS.fullmatch(key) or _INCLUDES.fullmatch(key):
             continue

@@ -28,9 +28,10 @@ _ID = re.compile(rb"^[0-9a-f]{40}(?:[0-9a-f]{24})?\b", re.MULTILINE)
 
 
 class History:
-    """Knows the tips of the branches, tags and stashes of each repository, and which of them calls left.
+    """The commits of each repository, told apart into the user's and those that calls made.
 
-    `can_read` says whether a call can read a path, and `git` finds the host's program.
+    It keeps the tips of the branches, tags and stashes. `can_read` says whether a call can read a path, and
+    `git` finds the host's program.
     """
 
     def __init__(self, can_read: Callable[[str], bool], git: Callable[[], str | None]) -> None:
@@ -44,7 +45,10 @@ class History:
         return (found := status_of(common)) is not None and found.identity in self._tips
 
     def look(self, common: str, by_a_call: Callable[[], bool]) -> bool:
-        """Read a repository's tips again, and then ask who has made the new ones. True if the user has."""
+        """Read a repository's tips again. Returns True if they have changed and no call can have done it.
+
+        `by_a_call` is asked after the reading. If it says yes, the ledger notes the new tips as a call's.
+        """
         if not (found := status_of(common)):
             return False
         before, now = self._tips.get(found.identity, {}), self._read_tips(common)
@@ -64,7 +68,7 @@ class History:
         return False
 
     def _read_tips(self, common: str) -> dict[str, str]:
-        """Each with the word under which the ledger would keep it, HEAD first."""
+        """Map the id of each tip, HEAD first, to its word in the ledger: "had" or "stash"."""
         worktrees = [entry.path for entry in _entries(f"{common}/worktrees")]
         paths = [f"{folder}/HEAD" for folder in (common, *worktrees)]
         folders = [f"{common}/refs"]
@@ -134,7 +138,7 @@ class History:
     def _search(
         self, path: str, contents: Contents | None, choose: Callable[[str], tuple[list[str], int]]
     ) -> bool:
-        """Whether a commit has this file there, or with no contents a folder.
+        """Whether a commit has these contents at this path or, if `contents` is None, a folder.
 
         `choose` gives the tips to start from in a repository, and how many commits to look at.
         """
@@ -160,7 +164,7 @@ class History:
         return self._search(path, contents, lambda common: (list(self._users_tips(common)), _MOST_COMMITS))
 
     def is_tracked(self, path: str, contents: Contents | None) -> bool:
-        """Whether one of the user's branches has it now. With no contents, a folder."""
+        """Whether the tip of one of the user's branches has these contents here or, for None, a folder."""
 
         def branches(common: str) -> tuple[list[str], int]:
             tips = [tip for tip, word in self._users_tips(common).items() if word == "had"]
@@ -169,7 +173,7 @@ class History:
         return self._search(path, contents, branches)
 
     def stash(self, path: str, contents: Contents) -> bool:
-        """Whether a call has put the user's file in a stash or a commit. If so, it may bring it back."""
+        """Whether any stash or commit has the user's file. If so, note that a call may bring it back."""
 
         def everything(common: str) -> tuple[list[str], int]:
             tips = self._read_tips(common)

@@ -28,13 +28,13 @@ from .walk import Trees, Walk, is_too_deep, look_again
 if TYPE_CHECKING:
     from ...wire.blueprint import Identity
 
-_MOST_ROUNDS = 20  # of one pass, so that a call that keeps planting files cannot hold back the masks
+_MOST_ROUNDS = 20  # in one pass, so that a call which keeps making files cannot delay the masks
 _REMOVED = inotify.DELETE | inotify.MOVED_FROM
 _MANY_MARKS = 200
 
 
 class Index:
-    """The masks for some trees, and the judges of the files in them."""
+    """The current masks of some trees, with the walk and the checks that they are made from."""
 
     def __init__(self, guards: Guards, trees: Trees, search_path: tuple[str, ...], calls: Calls) -> None:
         self.guards = guards
@@ -107,16 +107,17 @@ class Index:
         self.drop_walk()
 
     def drop_walk(self) -> None:
-        """After a failure, whose half-applied changes cannot be trusted. The next pass starts anew."""
+        """Discard the walk, so that the next pass starts anew. A failure may have left it half updated."""
         if walk := self.walk:
             self.walk = None
             walk.close()
 
     def catch_up(self, *, between_calls: bool = False, is_last: bool = False, recheck: bool = False) -> bool:
-        """Apply the changes so far, and set aside what must not stay. True if `masks` has changed.
+        """Run a pass: apply the events so far, and set harmful files aside. True if `masks` has changed.
 
-        `between_calls` asks for all that a call must not start without. `is_last` says that calls have just
-        stopped writing. `recheck` judges the fresh start-up files even if no event names them.
+        `between_calls` also does the work that must be finished before a call starts. `is_last` says that
+        calls have just stopped writing. `recheck` judges the fresh start-up files even if no event names
+        them.
         """
         if between_calls:
             self._hidden_folders |= self._locked
@@ -134,7 +135,10 @@ class Index:
         return self._make_masks(walk)
 
     def search_history(self, *, between_calls: bool) -> bool:
-        """The slow part of a pass, after the masks that cannot wait. True if another pass is due."""
+        """Look the hidden secrets up in Git's history. Returns True if another pass is due.
+
+        It is slow, so it runs after the urgent masks have been sent.
+        """
         if between_calls or not self.is_suspect():
             for top in self.checkouts.read_moved_tips():
                 self.secrets.reconsider(top)
@@ -206,7 +210,7 @@ class Index:
         return walk
 
     def _review(self, walk: Walk, *, is_last: bool, recheck: bool) -> bool:
-        """True if that has changed something that the walk must see."""
+        """Judge the secrets and start-up files that have changed. True if the walk must be updated again."""
         modified, walk.modified = walk.modified, set()
         self._outdated |= {entry for entry in modified if walk.marks.get(entry) == "hidden"}
         is_complete = self._is_complete and not self._locked
@@ -234,7 +238,7 @@ class Index:
         return has_acted or walk.changed
 
     def _hide_ahead(self, walk: Walk, modified: set[Entry]) -> None:
-        """Among thousands of masks, a new secret must not wait until they have all been worked out again."""
+        """Send the masks of new secrets at once, since working out thousands of masks again is slow."""
         added, walk.newly_hidden = walk.newly_hidden, []
         if len(walk.marks) < _MANY_MARKS or not self._calls.is_any_running():
             return
@@ -249,7 +253,10 @@ class Index:
             self._has_hidden_ahead = True
 
     def _sort_startup_files(self, walk: Walk, *, complete: bool) -> list[Entry]:
-        """Tell the user's from the fresh, among all that Git's settings name too. Returns those to judge."""
+        """Sort the start-up files, with those that Git's settings name, into the user's and the fresh.
+
+        Returns those to judge.
+        """
 
         def startup_entries() -> list[Entry]:
             return [entry for entry in walk.marks if entry.scope.is_startup and entry.writable]
@@ -262,7 +269,10 @@ class Index:
         return new + self.startup.update(startup_entries(), complete=complete, are_users=are_users)
 
     def set_aside_replays(self) -> None:
-        """Only after a call, since its own `git rebase --exec` needs them while it runs."""
+        """Set aside the commands of any rebase or cherry-pick that a call left unfinished.
+
+        It must wait until the call is over, since its own `git rebase --exec` needs them.
+        """
         while self.checkouts.replays:
             for path in runnable_in(self.checkouts.replays.pop()):
                 with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
@@ -273,7 +283,10 @@ class Index:
                         name.create(rest)
 
     def _inspect_hidden_folders(self, walk: Walk) -> bool:
-        """Walk those that are shown, and those that a call could have filled. True if there were any."""
+        """Walk the hidden folders that are now shown, or that a call could have filled.
+
+        True if there were any.
+        """
         folders = [entry for entry, mark in walk.marks.items() if mark == "hidden" and entry.seen.is_folder]
         has_acted, was_locked, self._locked = False, self._locked, set()
         for entry in folders:
@@ -298,7 +311,10 @@ class Index:
         return has_acted
 
     def _open_up(self, folder: Entry) -> bool:
-        """Deal with a folder that cannot be listed, in which the host could still open a file by name."""
+        """Make an unlistable folder listable, or set it aside if it is too deep. True if either was done.
+
+        The host could still open a file in it by name.
+        """
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError), Name(folder.path) as name:
             if is_too_deep(folder.path):
                 if self.is_suspect():

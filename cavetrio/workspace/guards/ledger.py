@@ -30,7 +30,7 @@ def _path(subject: Identity) -> str:
 
 
 def facts(subject: Identity) -> list[str]:
-    """The oldest first."""
+    """The facts noted about a file or a repository, the oldest first."""
     lines: list[str] = []
     with (
         suppress(FileNotFoundError, NotADirectoryError, PermissionError),

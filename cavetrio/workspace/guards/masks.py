@@ -20,7 +20,7 @@ MAX_MASKS = 50_000  # each is a mount in every cell, and a namespace may have 10
 
 
 def masks_for(walk: Walk, marks: Mapping[Entry, Mark], *, complete: bool) -> Masks:
-    """Raises CallRefused if there are too many."""
+    """Work out the fewest masks that enforce the marks. Raises CallRefused if there are too many."""
     if walk.excess_link:
         raise _too_many("symlinks", MAX_LINKS, walk.excess_link)
     wanted: dict[Mark, dict[str, Stamp]] = {"hidden": {}, "read_only": {}, "writable": {}, "pinned": {}}
@@ -51,7 +51,7 @@ def masks_for(walk: Walk, marks: Mapping[Entry, Mark], *, complete: bool) -> Mas
 
 
 def joined(first: Masks, second: Masks) -> Masks:
-    """Those of two walks of different trees."""
+    """Merge the masks of two walks of different trees."""
     return {
         "hidden": first["hidden"] | second["hidden"],
         "read_only": first["read_only"] | second["read_only"],

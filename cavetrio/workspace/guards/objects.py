@@ -31,7 +31,7 @@ FOLDER_MODE, LINK_MODE = b"40000", b"120000"
 
 
 def object_id(kind: bytes, data: bytes, like: str) -> str:
-    """In the format of the id `like`."""
+    """Compute an object's id, with the same hash function as the id `like`."""
     digest = hashlib.sha1(usedforsecurity=False) if len(like) == 40 else hashlib.sha256()
     digest.update(b"%b %d\0%b" % (kind, len(data), data))
     return digest.hexdigest()
@@ -62,7 +62,10 @@ class ConfinedGit:
             on_failure.pop_all()
 
     def _run(self, theirs: socket.socket) -> None:
-        """Landlock holds for one thread and its children, so this one confines itself and then ends."""
+        """Confine this thread, start Git from it, and kill Git on closing or after the timeout.
+
+        Landlock holds for one thread and its children, so the rest of the host stays unconfined.
+        """
         try:
             prctl.forbid_new_privileges()
             landlock.enforce(landlock.make_ruleset(landlock.kernel_abi(), self._rules))
@@ -110,7 +113,7 @@ class Objects:
         self._commits: dict[str, tuple[str, list[str]]] = {}
 
     def read(self, name: str) -> tuple[bytes, bytes] | None:
-        """Its kind and its contents."""
+        """Read an object's kind and contents."""
         answers = self._git.stdout
         try:
             self._git.stdin.send(name.encode() + b"\n", socket.MSG_NOSIGNAL)

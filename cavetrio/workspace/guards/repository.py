@@ -28,7 +28,7 @@ Named = tuple[str, Use]
 
 
 class Repository(NamedTuple):
-    """Real paths: the work tree, its own Git folder, and the one that it shares with other worktrees."""
+    """The real paths of a repository: its work tree, its Git folder, and the one that worktrees share."""
 
     top: str
     folder: str
@@ -110,7 +110,7 @@ def users_files() -> list[str]:
 
 
 class Configuration:
-    """Reads each file of configuration once, and again when it has changed."""
+    """A cache of Git's configuration files. Each is read again when it has changed."""
 
     def __init__(self) -> None:
         self._cache: dict[str, tuple[object, list[Setting]]] = {}
@@ -144,7 +144,7 @@ class Configuration:
         return self.gather([f"{repository.common}/config", f"{repository.folder}/config.worktree"])
 
     def named_by(self, repository: Repository, users: list[Setting]) -> Iterator[Named]:
-        """What Git would run or obey there, other than by its usual names."""
+        """The paths that Git would run or obey in a repository, besides those with the usual names."""
         own, included = self.of(repository)
         settings = [*users, *own]
         yield from ((path, "file") for path in included)
@@ -173,7 +173,7 @@ _HOOKS = (  # noqa: SIM905
 
 
 def _hooks_in(folder: str) -> Iterator[Named]:
-    """By name, since the folder may also hold the project's own code."""
+    """The paths of the hooks in a folder, one by one, since it may also hold the project's own code."""
     yield from ((f"{folder}/{hook}", "file") for hook in _HOOKS)
     if folder.endswith("/_"):  # husky's stubs, which run their helper and their namesakes in the folder above
         yield folder, "folder"

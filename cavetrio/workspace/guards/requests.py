@@ -1,4 +1,4 @@
-"""Answers a call that is about to change a guarded path: it goes on, is refused, or has it done."""
+"""Answers a call that is about to change a guarded path: let it go on, refuse it, or make the change for it."""
 
 from __future__ import annotations
 
@@ -19,13 +19,18 @@ if TYPE_CHECKING:
 
 
 class Answer(NamedTuple):
-    error: int | None = None  # 0 if it has been done; None to let the kernel and the masks decide
+    """The guard's answer to a system call that the keeper has held up."""
+
+    error: int | None = None  # 0 if the guard made the change; None to let the kernel and the masks decide
     refused: str | None = None
     hint: str | None = None  # None if the policy's rule for the path explains it
 
 
 def answer(index: Index, verb: Verb, written: str, written_source: str | None) -> Answer:
-    """The paths are the call's own word. Nothing is done here that it could not have asked for truthfully."""
+    """Decide what happens to a call's change of a guarded path.
+
+    The paths come from the call and may be false, so nothing is done that it could not have asked for openly.
+    """
     path = os.path.realpath(written) if verb == "write" else _real_name(written)
     source = _real_name(written_source) if written_source else None
     if not index.is_writable(path) or (verb in ("make", "link") and os.path.lexists(path)):
@@ -61,7 +66,10 @@ def _mask_at(index: Index, path: str) -> str | None:
 
 
 def _can_move(index: Index, source: str) -> bool:
-    """Whether the call could read and remove this file itself. By name, since a mask may be on its way."""
+    """Whether the call could read and remove this file itself.
+
+    It goes by the rules, since the file's mask may not have been made yet.
+    """
     scope = index.guards.scope_at(source, False)
     is_guarded = scope.has_stronger_rule or scope.denies_beneath
     return index.is_writable(source) and source not in index.trees and not is_guarded

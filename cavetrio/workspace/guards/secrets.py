@@ -19,7 +19,7 @@ from .history import History
 if TYPE_CHECKING:
     from ...wire.blueprint import Identity
 
-_CLAIM_SECONDS = 0.5  # in which the system call that a claim is for has begun
+_CLAIM_SECONDS = 0.5  # the longest wait for the system call that a claim announces
 _CLOSING_SECONDS = 0.02
 _MOST_CLAIMS = 64  # at one time; each holds a descriptor
 _STAYS_SECRET = "secret"
@@ -33,7 +33,7 @@ _NPM_LOGIN = re.compile(
 
 
 class Claim:
-    """A call's word, given before its system call, that it is about to write a file with a secret's name."""
+    """A call's notice, given before its system call, that it is about to write a file with a secret's name."""
 
     def __init__(self, path: str, source: str | None) -> None:
         """`source` is what it moves or links there. Without one, it makes or opens the file."""
@@ -42,7 +42,7 @@ class Claim:
         present, coming = self.name.status(), status_of(source) if source else None
         self._replaced = present.identity if present and source else None
         self.identity = coming.identity if coming else present.identity if present and not source else None
-        self.writers = 1  # the call's, that have yet to close it
+        self.writers = 1  # how many of the call's openings of the file are not yet closed
         self._all_closed: float | None = None
         self._before = None if source else self.name.read()
 
@@ -73,13 +73,16 @@ class Claim:
         return bool(contents.data) or has_expired  # a new file is there just before it counts as open
 
 
-# Of every guard in this process, as one folder may have several.
+# The claims of every guard in this process, since one folder may have several guards.
 _claims: dict[Key, Claim] = {}
 os.register_at_fork(after_in_child=_claims.clear)
 
 
 class Secrets:
-    """Judges the entries that only a default hides. One stays hidden until there is a reason to show it."""
+    """The verdicts on the entries that only a default hides.
+
+    Each stays hidden until it is known to be public.
+    """
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -104,7 +107,7 @@ class Secrets:
         return not (self._unsure or self._changing)
 
     def claim(self, path: str, source: str | None) -> None:
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # so will the call's own fail
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # the call's will fail too
             claim = Claim(path, source)
             if (earlier := self._own_claims.get(claim.name.key)) and claim.name.is_being_written():
                 claim.writers += earlier.writers
@@ -151,12 +154,12 @@ class Secrets:
         return bool(new or hidden)
 
     def reconsider(self, top: str) -> None:
-        """The user's commits have changed, in the work tree at `top`."""
+        """Have the entries of the work tree at `top` judged again, as the user's commits have changed."""
         inside = (entry for entry in self._verdicts if entry.path.startswith(top))
         self._changing |= {e for e in inside if not self._verdicts[e] or e.seen.identity in self._shown}
 
     def search_history(self, *, between_calls: bool) -> bool:
-        """Judge the rest. True if a verdict has changed.
+        """Judge the undecided entries by Git's history. True if a verdict has changed.
 
         A file that the user may be halfway through saving waits for the next call.
         """
@@ -181,7 +184,10 @@ class Secrets:
         return any(self.is_shown(entry) != was_shown for entry, was_shown in before.items())
 
     def forget_the_gone(self) -> None:
-        """Only when no folder is moving, or a secret on its way would be forgotten."""
+        """Forget the files that no longer exist.
+
+        No folder may be moving, or a secret in it would be forgotten too.
+        """
         present = {entry.seen.identity for entry in self._verdicts}
         self._hidden &= present
         self._shown = {identity: known for identity, known in self._shown.items() if identity in present}
@@ -226,10 +232,13 @@ def is_own_symlink(path: str) -> bool:
 
 
 def _has_no_login(entry: Entry, data: bytes) -> bool:
-    """Of the names, only this one is as often used for plain settings."""
+    """Whether it is an `.npmrc` without a login.
+
+    No other secret's name is so often used for plain settings.
+    """
     return entry.seen.key[1] == ".npmrc" and not entry.symlink and not _NPM_LOGIN.search(data)
 
 
 def _is_in_a_home(entry: Entry) -> bool:
-    """In the user's home such a folder is in use, even if a commit has it, so a call may not enter."""
+    """Whether it lies under a dot name in the user's home, where it is in use even if a commit has it."""
     return entry.path.startswith(os.path.realpath(os.path.expanduser("~")).rstrip("/") + "/.")

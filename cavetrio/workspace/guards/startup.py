@@ -32,7 +32,7 @@ _MARKS_A_CHECKOUT = re.compile(r"(.*)/\.git(/config)?", re.DOTALL)
 
 
 class Refusal(NamedTuple):
-    """Why a start-up file was not changed, or what was done about it."""
+    """A notice to a call: why a start-up file was not changed, or what was done about it."""
 
     path: str
     hint: str
@@ -43,6 +43,8 @@ def moved_aside(path: str, reason: str, aside: str) -> Refusal:
 
 
 class _Fresh:
+    """The state of a fresh start-up file, which is one that a call may have written."""
+
     def __init__(
         self, accepted: Contents | None = None, *, was_users: bool = False, is_own: bool = False
     ) -> None:
@@ -55,7 +57,7 @@ class _Fresh:
 
 
 def is_exempt(entry: Entry) -> bool:
-    """Whether it only has the name of a start-up file."""
+    """Whether an entry has the name of a start-up file, but lies where nothing would run it."""
     if entry.symlink or entry.is_named_by_git:
         return False
     return bool(_BY_POSITION.search(entry.path)) or (entry.is_in_a_dependency and ".git" not in entry.path)
@@ -64,7 +66,7 @@ def is_exempt(entry: Entry) -> bool:
 class StartupFiles:
     """The start-up files in one guard's trees.
 
-    `is_watched` says whether a real path is in a writable tree, and `is_suspect` whether a call is writing.
+    `is_watched` says whether a real path is in a writable tree.
     """
 
     def __init__(
@@ -84,7 +86,7 @@ class StartupFiles:
         self._removed: set[Key] = set()
 
     def note_removed(self, entry: Entry) -> None:
-        """Its own name has been removed or renamed, which only the user can do to a masked file."""
+        """Note that an entry was removed or renamed, which only the user can do to a masked file."""
         self._removed.add(entry.seen.key)
 
     @property
@@ -93,7 +95,7 @@ class StartupFiles:
 
     @property
     def has_changes(self) -> bool:
-        """Whether calls have changed any since `adopt_the_fresh`."""
+        """Whether calls have changed any start-up file since `adopt_the_fresh`."""
         return not all(fresh.is_own for fresh in self._fresh.values())
 
     @property
@@ -144,7 +146,10 @@ class StartupFiles:
         return self._users.get(folder.seen.key) == math.inf and self.needs_mask(folder)
 
     def forget_the_missing(self) -> None:
-        """Before a call starts, so that it cannot make a file that the user has just removed."""
+        """Forget the user's files that are missing.
+
+        It runs before a call starts, so that a file which the call makes under such a name is judged.
+        """
         self._users = {key: until for key, until in self._users.items() if until == math.inf}
 
     @property
@@ -152,7 +157,10 @@ class StartupFiles:
         return len(self._users.keys() - self._entries.keys()) > 0
 
     def adopt_the_fresh(self) -> None:
-        """Once no call that may hold one is left."""
+        """Make each fresh file the user's if it stands for one of theirs, and note the rest in the ledger.
+
+        No call that may hold one open can still be running.
+        """
         present = {self._entries[key].path: key for key in self._fresh.keys() & self._entries.keys()}
         made = {path for path, key in present.items() if not self._fresh[key].was_users}
         checkouts = {found[1] for found in map(_MARKS_A_CHECKOUT.fullmatch, made) if found}
@@ -255,7 +263,7 @@ class StartupFiles:
         return None if not contents.is_link and self._is_a_copy(path, contents) else objection
 
     def _is_a_copy(self, path: str, contents: Contents) -> bool:
-        """Whether one of the user's has the same name and contents."""
+        """Whether one of the user's start-up files has the same name and contents."""
         name = os.path.basename(path)
         namesakes = (each for key, each in self._entries.items() if key[1] == name and key in self._users)
         return any(
@@ -271,7 +279,7 @@ class StartupFiles:
         return self._history.was_stashed(path, contents) or self._history.has_version(path, contents)
 
     def remove(self, entry: Entry) -> Refusal | None:
-        """Remove one of the user's for a call, if nothing is lost by that."""
+        """Remove one of the user's start-up files for a call, if nothing is lost by that."""
         with _name_of(entry) as name:
             if entry.seen.is_folder:
                 name.remove(is_folder=True)
@@ -295,12 +303,15 @@ class StartupFiles:
         return self._history.stash(path, contents) or self._history.has_version(path, contents)
 
     def release(self, entry: Entry, contents: Contents | None) -> None:
-        """Let a call write one of the user's. These contents come back if what it writes is set aside."""
+        """Let a call write one of the user's start-up files.
+
+        `contents` come back if its version is set aside.
+        """
         self._users.pop(entry.seen.key, None)
         self._fresh[entry.seen.key] = _Fresh(contents, was_users=True)
 
     def check_replacement(self, path: str, source: str) -> tuple[Contents | None, Refusal | None]:
-        """What a call would rename to `path`, and why it may not."""
+        """Read the file that a call would rename to `path`, and say why it may not, if so."""
         contents = files.read(source)
         objection = self._objection(path, contents, files.read(path))
         if objection is None or self._has_been_there(path, contents):
@@ -308,7 +319,7 @@ class StartupFiles:
         return contents, Refusal(path, _on_the_host(objection))
 
     def replace(self, entry: Entry, source: str) -> Refusal | None:
-        """Rename `source` over one of the user's for a call, as Git does to save its settings."""
+        """Rename `source` over one of the user's start-up files for a call, as Git does to save its settings."""
         contents, refusal = self.check_replacement(entry.path, source)
         if refusal or not contents:
             return refusal
@@ -325,7 +336,7 @@ class StartupFiles:
 
 
 def _name_of(entry: Entry) -> Name:
-    """Raises FileNotFoundError if another folder has taken the place of the entry's."""
+    """Open the entry's folder. Raises FileNotFoundError if another folder has taken its place."""
     if (name := Name(entry.path)).key != entry.seen.key:
         name.close()
         raise FileNotFoundError(errno.ENOENT, "its folder has moved")
@@ -337,7 +348,7 @@ def _on_the_host(reason: str) -> str:
 
 
 def _as_left_by_a_call(entry: Entry) -> _Fresh | None:
-    """If a call of an earlier sandbox made it, and nobody has changed it since."""
+    """The state of a file that a call of an earlier sandbox made, if nobody has changed it since."""
     if not ledger.facts(entry.seen.identity):
         return None
     contents = None if entry.seen.is_folder else files.read(entry.path)

@@ -91,7 +91,7 @@ def _config_objection(folder: str, text: str, before: str, is_watched: Callable[
 
 
 def _editor_settings(text: str) -> Any:
-    """The editor allows comments, and a comma after the last item."""
+    """Parse an editor's settings: JSON that may have comments, and a comma after the last item."""
     return json.loads(
         _LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1 ", text.removeprefix("\ufeff"))).strip() or "{}"
     )

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # A folder with a longer path is hidden. This leaves room, under PATH_MAX, for a name and a new root.
 MAX_FOLDER_PATH = 3072
-MAX_DEPTH = 128  # likewise. Each folder above a hidden one may have to be pinned
+MAX_DEPTH = 128  # a deeper folder is hidden too, since each one above a mask may have to be pinned
 MAX_LINKS = 50_000
 
 _ENTRIES = inotify.REPLACED | inotify.ATTRIB
@@ -43,7 +43,7 @@ Use = Literal["folder", "file", "way"]
 
 
 class Abandoned(Exception):
-    """The guard was closed during the walk."""
+    """The error that ends a walk whose guard has been closed."""
 
 
 def lstat(path: str) -> os.stat_result | None:
@@ -54,7 +54,7 @@ def lstat(path: str) -> os.stat_result | None:
 
 
 def _probe(path: str) -> tuple[int, ...] | None:
-    """Stands in for the events of one entry, where its folder cannot be watched."""
+    """A summary of a path's status, which is polled for changes where its folder cannot be watched."""
     if (found := lstat(path)) is None:
         return None
     return found.st_dev, found.st_ino, found.st_mode, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns
@@ -96,17 +96,17 @@ class Walk:
         self._mounts = inotify.MountWatcher()
         self.marks: dict[Entry, Mark] = {}
         self.polled: set[Entry] = set()  # folders that deliver no events
-        self.changed = True  # set when marks may have changed; the reader clears it
-        self.modified: set[Entry] = set()  # marked files that have been written to; likewise
-        self.closed: set[Entry] = set()  # those of them that a writer has closed; likewise
-        self.newly_hidden: list[Entry] = []  # likewise
-        self.touched = {
-            EVERYWHERE
-        }  # the paths at which a repository or a start-up file has changed; likewise
+        # The index clears these five as it reads them.
+        self.changed = True  # whether marks may have changed
+        self.modified: set[Entry] = set()  # marked files that have been written to
+        self.closed: set[Entry] = set()  # those of them that a writer has closed
+        self.newly_hidden: list[Entry] = []
+        self.touched = {EVERYWHERE}  # the paths at which a repository or a start-up file has changed
+
         self.opened: set[Identity] = set()  # folders to list although they are hidden
         self.checkouts: set[Entry] = set()  # writable folders that hold a `.git`
         self.git_folders: set[Entry] = set()  # writable ones
-        self.excess_link: str | None = None  # one that was not followed, for their number
+        self.excess_link: str | None = None  # a symlink that was not followed, being past MAX_LINKS
         self._followed: dict[tuple[str, Use], Link] = {}
         self._guards = guards
         self._trees = dict(sorted(trees.writable.items()))
@@ -149,7 +149,7 @@ class Walk:
         )
 
     def is_sound(self) -> bool:
-        """Whether the events tell all that has happened since the walk began."""
+        """Whether no event has been lost, and no mount changed, since the walk began."""
         if any(at in self._above_trees or self.is_in_tree(at) for at in self._mounts.take()):
             self.watcher.lost = True
         return self.watcher.reliable
@@ -167,12 +167,12 @@ class Walk:
         return any(self._trees.get(folder) for folder in lineage(path))
 
     def stale(self) -> list[Entry]:
-        """The entries to redo although no event says so."""
+        """The entries to walk again although no event says so."""
         moved = [link for link, seen in self._probes.items() if any(_probe(at) != seen[at] for at in seen)]
         return [*moved, *self.polled]
 
     def matters(self, listener: Entry, name: str, mask: int) -> bool:
-        """False for the comings and goings of ordinary files."""
+        """Whether an event can change the marks. Making or removing an ordinary file cannot."""
         if not listener.alive:
             return False
         if isinstance(listener, Link) or not listener.listed:
@@ -205,7 +205,10 @@ class Walk:
             self.closed.update([listener] if mask & inotify.CLOSE_WRITE else ())
 
     def _access_changed(self, entry: Entry) -> bool:
-        """Whether a change of mode can matter. It may have been undone, after stopping a walk beneath."""
+        """Whether a change of a folder's mode can matter.
+
+        Even one that has been undone may have kept a folder beneath from being listed.
+        """
         if entry.listed is None:
             return False
         if not os.access(entry.path, os.R_OK | os.X_OK, effective_ids=True):
@@ -328,7 +331,7 @@ class Walk:
             self._hide_unlisted(folder, error)
 
     def _hide_unlisted(self, folder: Entry, error: OSError) -> None:
-        """What cannot be listed may hold anything."""
+        """Hide a folder that could not be listed, since it may hold anything."""
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise error
         if error.errno in (errno.ENOENT, errno.ENOTDIR):
@@ -447,7 +450,7 @@ def look_again(entry: Entry) -> bool:
 
 
 def is_sample_hook(path: str) -> bool:
-    """Git never runs these, and puts a dozen in every repository."""
+    """Whether it is one of the `.sample` hooks, which Git puts in every repository and never runs."""
     return path.endswith(".sample") and os.path.dirname(path).endswith("/hooks")
 
 
