@@ -27,7 +27,8 @@ from ..supervisor.setup import Options, policy_root
 from ..wire import codec
 from ..wire.watched import FORKS, WATCHED
 from .folding import Need, is_broad, is_spellable
-from .summarise import Record, summarise
+from .summarise import Observation as Record
+from .summarise import summarise
 
 _COARSEST_STAMP = 2 * 10**9  # nanoseconds, on FAT
 # What no result shows the use of, by the code of running out.

@@ -24,7 +24,7 @@ _HEADROOM = 2  # the next run will not use just what this one did
 
 
 @attrs.frozen
-class Record:
+class Observation:
     """What a run was seen to use: paths, programs, system calls, connections and resources."""
 
     needs: Collection[Need] = ()
@@ -36,12 +36,12 @@ class Record:
     used: Mapping[str, float] = attrs.Factory(dict)  # by the name of a limit
 
 
-def summarise(record: Record, plan: Plan, ceiling: Policy, section: str) -> dict[str, Any]:
+def summarise(seen: Observation, plan: Plan, ceiling: Policy, section: str) -> dict[str, Any]:
     """Write the policy that a run needs, as plain data with paths that start at the current folder.
 
     `plan` is the one that the run had, and `section` is "commands" or "tools.NAME".
     """
-    rules = _needed_rules(record, plan)
+    rules = _needed_rules(seen, plan)
     wanted = {section: rules}
     if section != "commands" and section not in ceiling.sections():
         wanted = {"": rules}
@@ -76,9 +76,9 @@ def _least(ceiling: Rules) -> Rules:
     )
 
 
-def _needed_rules(record: Record, plan: Plan) -> Rules:
+def _needed_rules(seen: Observation, plan: Plan) -> Rules:
     ceiling = plan.rules
-    hosts = [host for host, _ in record.connections]
+    hosts = [host for host, _ in seen.connections]
     staged = plan.staged.files if plan.staged else {}
     rules = attrs.evolve(
         _least(ceiling),
@@ -86,24 +86,24 @@ def _needed_rules(record: Record, plan: Plan) -> Rules:
         roots=tuple(
             root for root in ceiling.roots if any(is_beneath(p, os.path.realpath(root.value)) for p in staged)
         ),
-        workspaces=(Rule(record.workspace),) if record.workspace else (),
-        network=_destinations(record.connections, ceiling),
+        workspaces=(Rule(seen.workspace),) if seen.workspace else (),
+        network=_destinations(seen.connections, ceiling),
         credentials=tuple(
             each
             for each in ceiling.credentials
             if each.expose or any(host_matches(each.host or "", host) for host in hosts)
         ),
         env=ceiling.env,  # reading a variable leaves no trace
-        subprocesses=_subprocesses(record, plan),
+        subprocesses=_subprocesses(seen, plan),
         allow_syscalls=tuple(
             SyscallRule(call.name, rule.conditions)
             for rule in ceiling.allow_syscalls
             for call in calls_named(rule.name)
-            if call.name in record.syscalls
+            if call.name in seen.syscalls
         ),
-        limits=_limits(record.used, ceiling),
+        limits=_limits(seen.used, ceiling),
     )
-    return _guarded(fold_grants(record.needs, rules, plan, record.workspace), ceiling)
+    return _guarded(fold_grants(seen.needs, rules, plan, seen.workspace), ceiling)
 
 
 def _guarded(rules: Rules, ceiling: Rules) -> Rules:
@@ -128,13 +128,13 @@ def _destinations(connections: Iterable[tuple[str, int]], ceiling: Rules) -> tup
     return tuple(dict.fromkeys(found))
 
 
-def _subprocesses(record: Record, plan: Plan) -> bool | tuple[Rule, ...]:
+def _subprocesses(seen: Observation, plan: Plan) -> bool | tuple[Rule, ...]:
     allowed = plan.rules.subprocesses
-    if allowed is False or not (record.programs or record.has_forked):
+    if allowed is False or not (seen.programs or seen.has_forked):
         return False
-    if None in record.programs:
+    if None in seen.programs:
         return allowed
-    programs = {os.path.realpath(path): path for path in sorted(filter(None, record.programs))}
+    programs = {os.path.realpath(path): path for path in sorted(filter(None, seen.programs))}
     if allowed is not True:
         used = (
             rule

@@ -6,7 +6,7 @@ import os
 
 from ..errors import PolicyError
 from ..linux.pathnames import is_beneath
-from .files import Files
+from .files import StagedFiles
 
 
 def is_package(folder: str) -> bool:
@@ -37,7 +37,7 @@ def default_root(entry: str) -> str:
     return folder
 
 
-def place_entry(file: str, files: Files) -> str:
+def place_entry(file: str, files: StagedFiles) -> str:
     """The path at which workers see the entry."""
     real = os.path.realpath(file)
     if not any(is_beneath(real, root) for root in files.roots):

@@ -25,7 +25,7 @@ def escape(what: str, real: str, roots: list[str]) -> PolicyError:
     )
 
 
-class Files:
+class StagedFiles:
     """The files staged so far, by the paths that a worker sees.
 
     `roots` and `editable_roots` have no symlinks in them.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from .files import Files, escape
+from .files import StagedFiles, escape
 from .includes import package_data
 from .resolver import Module, Resolver
 from .scan import Import, Scan, scan
@@ -25,10 +25,10 @@ _ENDS_OPENING = (
 )
 
 
-class Graph:
+class ImportGraph:
     """The import graph of the user's modules, whose files are staged as they are added."""
 
-    def __init__(self, files: Files, resolver: Resolver) -> None:
+    def __init__(self, files: StagedFiles, resolver: Resolver) -> None:
         self.files = files
         self.resolver = resolver
         self.scans: dict[str, Scan] = {}

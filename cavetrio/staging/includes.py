@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 from ..errors import PolicyError
 from ..policy.compiling.guards import is_default_secret
-from ..policy.language.globs import Node, literal_name
+from ..policy.language.globs import GlobNode, literal_name
 from ..policy.language.model import Rule
-from .files import Files, escape
+from .files import StagedFiles, escape
 
 MAX_PACKAGE_DATA_BYTES = 16 << 20
 
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages"})
 
 
-def included_files(rule: Rule, files: Files) -> list[tuple[str, bool]]:
+def included_files(rule: Rule, files: StagedFiles) -> list[tuple[str, bool]]:
     """Each file that `rule` matches, and whether the rule names it exactly."""
     parts = rule.value.split("/")
     names = [literal_name(part) for part in parts]
@@ -79,7 +79,7 @@ def _match(start: str, parts: list[str]) -> Iterator[str]:
 
     As in a shell, a wildcard does not match a leading dot, and `**` does not follow links to folders.
     """
-    trie: Node[bool] = Node()
+    trie: GlobNode[bool] = GlobNode()
     trie.add((), [*parts, "*"] if parts[-1] == "**" else parts, True)
     pending, seen = [(start, trie)], set()
     while pending:

@@ -8,7 +8,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, FrozenImporter
 from typing import Literal, NamedTuple
 
 from .editables import Editables
-from .files import Files
+from .files import StagedFiles
 from .interpreter import listing
 
 _SUFFIXES = (*EXTENSION_SUFFIXES, ".py")
@@ -38,7 +38,7 @@ class Module(NamedTuple):
 class Resolver:
     """A finder of modules by name, which reads folders and runs nothing."""
 
-    def __init__(self, files: Files, search: list[Folder], editables: Editables) -> None:
+    def __init__(self, files: StagedFiles, search: list[Folder], editables: Editables) -> None:
         self.files = files
         self.search = search
         self.hooked = editables.modules

@@ -82,7 +82,7 @@ def scan(source: bytes, path: str) -> Scan:
     imports = list(_statement_imports(tree.body))
     if b"import_module" in source or b"__import__" in source:
         imports += _literal_imports(tree)
-    opening = _Opening()
+    opening = _TopLevelScanner()
     interrupted = not opening.follow(tree.body, certain=True)
     return Scan(code, imports, opening.imports, interrupted, _exported(tree) if b"__all__" in source else ())
 
@@ -146,8 +146,8 @@ def _exported(tree: ast.Module) -> tuple[str, ...]:
     return tuple(names)
 
 
-class _Opening:
-    """A scanner of a module's top level, which goes on as long as that only imports, defines and names things."""
+class _TopLevelScanner:
+    """A scanner of a module's top level, which runs while that only imports, defines and names things."""
 
     def __init__(self) -> None:
         self.imports: list[Import] = []

@@ -10,9 +10,9 @@ from ..policy.compiling.plan import Staged
 from ..policy.language.model import Rule
 from .editables import find_editables
 from .entry import default_root, entry_file, is_package, outermost_package, place_entry
-from .files import Files
+from .files import StagedFiles
 from .grants import source_read_grant
-from .graph import Graph
+from .graph import ImportGraph
 from .includes import included_files
 from .interpreter import find_interpreter
 from .resolver import Folder, Module, Resolver
@@ -71,11 +71,11 @@ def _folder(path: str, what: str, code: str) -> str:
     return os.path.realpath(path)
 
 
-def _empty_graph(roots: list[str]) -> Graph:
+def _empty_graph(roots: list[str]) -> ImportGraph:
     library_paths = find_interpreter().library_paths
     editables = find_editables(library_paths)
     hooked = [path if os.path.isdir(path) else f"{path}.py" for path in editables.modules.values()]
-    files = Files(roots, [*editables.folders, *hooked, *editables.projects])
+    files = StagedFiles(roots, [*editables.folders, *hooked, *editables.projects])
     installed = {os.path.realpath(path) for path in library_paths}
     search = [
         *(Folder(path, "source", path) for path in roots if path not in installed and not is_package(path)),
@@ -84,10 +84,10 @@ def _empty_graph(roots: list[str]) -> Graph:
         # A package's own types.py must not hide the standard one, but script-style imports still work.
         *(Folder(path, "source", path) for path in roots if is_package(path)),
     ]
-    return Graph(files, Resolver(files, search, editables))
+    return ImportGraph(files, Resolver(files, search, editables))
 
 
-def _name_entry(path: str, graph: Graph) -> list[Module]:
+def _name_entry(path: str, graph: ImportGraph) -> list[Module]:
     """Make the entry importable. Returns its packages, outermost first, and then the entry itself."""
     files, resolver = graph.files, graph.resolver
     found = graph.scan(path, "the entry")
@@ -146,7 +146,7 @@ def _preloaded(rule: Rule, resolver: Resolver) -> list[Module]:
     return modules
 
 
-def _include(rule: Rule, graph: Graph) -> None:
+def _include(rule: Rule, graph: ImportGraph) -> None:
     reason = f"included at {rule.origin}"
     folders = [folder for folder in graph.resolver.search if folder.kind != "library"]
     for path, exact in included_files(rule, graph.files):
@@ -171,7 +171,7 @@ def _modules_for(path: str, folders: list[Folder], resolver: Resolver) -> list[M
     return [Module("", "source", path)]
 
 
-def _leave_installed_files(graph: Graph) -> None:
+def _leave_installed_files(graph: ImportGraph) -> None:
     """Unstage the files of an installed entry, which is readable where it is, with all its package's data."""
     for library in map(os.path.realpath, find_interpreter().library_paths):
         if library in graph.bases:
@@ -182,7 +182,7 @@ def _leave_installed_files(graph: Graph) -> None:
                     graph.scans.pop(path, None)
 
 
-def _import_paths(graph: Graph, shadowed: tuple[str, ...]) -> tuple[str, ...]:
+def _import_paths(graph: ImportGraph, shadowed: tuple[str, ...]) -> tuple[str, ...]:
     order = dict.fromkeys([*(folder.path for folder in graph.resolver.search), *graph.bases])
     paths: list[str] = []
     for base in filter(graph.bases.__contains__, order):
@@ -201,7 +201,7 @@ def _import_paths(graph: Graph, shadowed: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(paths))
 
 
-def _read_grants(graph: Graph) -> tuple[str, ...]:
+def _read_grants(graph: ImportGraph) -> tuple[str, ...]:
     files = graph.files
     candidates = [*files.roots, *files.aliases, *files.editable_roots]
     roots = [os.path.dirname(root) if root in files.contents else root for root in candidates]

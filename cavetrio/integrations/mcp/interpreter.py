@@ -62,7 +62,7 @@ def read_arguments(params: Mapping[str, Any], kind: type[T]) -> T:
         raise invalid(str(error), "The tool's input schema says what it takes.") from None
 
 
-class Interpreter:
+class SharedSession:
     """The one session that a model's requests take turns in. It is opened again if it is lost."""
 
     def __init__(self, open_session: Callable[[], AbstractAsyncContextManager[Session]]) -> None:

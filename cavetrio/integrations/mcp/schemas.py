@@ -9,7 +9,7 @@ from typing import Any
 
 from ...worker.schemas import subschemas
 
-_PATIENCE = 0.02  # seconds of CPU
+_TIME_LIMIT = 0.02  # seconds of CPU
 _TYPES: dict[type, set[str]] = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -77,7 +77,7 @@ def has_other_shape(value: Any, root: dict[str, Any]) -> bool:
     A client would throw such a value away. The schema comes from a worker, and could keep a full validator
     busy for ever.
     """
-    deadline = time.thread_time() + _PATIENCE
+    deadline = time.thread_time() + _TIME_LIMIT
 
     def differs(value: Any, schema: Any) -> bool:
         if time.thread_time() > deadline:

@@ -21,10 +21,10 @@ from .interpreter import (
     RUN_COMMAND,
     RUN_PYTHON,
     CommandArguments,
-    Interpreter,
     PythonArguments,
     read_arguments,
 )
+from .interpreter import SharedSession as Interpreter
 
 OnProgress = Callable[[Progress], Awaitable[None]]
 

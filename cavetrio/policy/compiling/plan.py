@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _SYSTEM = Origin("the system baseline")
 _INTERPRETER = Origin("the interpreter")
-_KERNELS_OWN = ("/proc", "/dev/pts", "/dev/fd", "/dev/mqueue")
+_KERNEL_PATHS = ("/proc", "/dev/pts", "/dev/fd", "/dev/mqueue")
 _NEVER_WHOLE = ("/", "/dev", "/sys", layout.SCRATCH)
 
 
@@ -135,7 +135,7 @@ def compile_plan(
     search_path = _search_path(rules, interpreter)
     programs = _list_programs(rules, search_path, paths)
     if staged and staged.files:
-        paths.shield(staged.root, libraries)
+        paths.hide_unstaged(staged.root, libraries)
     later_run = [*policy_files, *(staged.code if staged else ()), *filter(None, [interpreter.environment])]
     protected = [paths.resolve(path)[0] for path in later_run]
     guards = compile_guards(rules, protected=[*later_run, *protected], spared=libraries)
@@ -157,7 +157,7 @@ def compile_plan(
 
 def is_never_granted(path: str, key: str) -> bool:
     """Whether a rule under this key of `filesystem` would open the host's processes or kernel."""
-    is_kernels = any(is_beneath(path, own) for own in _KERNELS_OWN)
+    is_kernels = any(is_beneath(path, own) for own in _KERNEL_PATHS)
     return path in _NEVER_WHOLE or is_kernels or (key != "read" and is_beneath(path, "/sys"))
 
 
@@ -241,7 +241,7 @@ class _Paths:
     def checked(self, rule: Rule, key: str) -> Rule:
         real, links = self.resolve(rule.value)
         named = f"{key} names {rule.value!r}"
-        if is_never_granted(real, key) or any(is_beneath(rule.value, own) for own in _KERNELS_OWN):
+        if is_never_granted(real, key) or any(is_beneath(rule.value, own) for own in _KERNEL_PATHS):
             hint = "Name the folders or devices that the tool needs, one by one."
             raise _invalid(rule, f"{named}, which would open the host's processes or kernel", hint)
         if key != "write" and not os.path.exists(real):
@@ -253,7 +253,7 @@ class _Paths:
                 raise _invalid(rule, message, f"If that is meant, name {real!r} itself.")
         return rule
 
-    def shield(self, root: str, libraries: list[str]) -> None:
+    def hide_unstaged(self, root: str, libraries: list[str]) -> None:
         """Show only the staged files of a project that lies in a system folder, as for any other project."""
         holder = nearest(root, self.grants)
         is_installed = any(name in root.split("/") for name in ("site-packages", "dist-packages"))

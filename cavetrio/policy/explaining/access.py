@@ -80,7 +80,7 @@ def explain_path(
 
 
 def explain_unseen(plan: Plan, access: Literal["read", "write"], path: str) -> Verdict:
-    """Explain the refusal of a path that a worker cannot look up, without revealing what the host has there."""
+    """Explain the refusal of a path that a worker cannot look up, revealing nothing of the host's disk."""
     verdict = plan.guards.scope_at(path, False).verdict
     return _by_written_rule(plan, access, verdict) or _explain_ungranted(
         plan, access, path, True, by_spelling=True

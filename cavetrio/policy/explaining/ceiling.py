@@ -14,7 +14,7 @@ from ...linux.pathnames import ancestors, lineage
 from ..compiling.baseline import SYSTEM_PATH
 from ..compiling.guards import compile_guards
 from ..language import hosts
-from ..language.globs import Node, split_glob
+from ..language.globs import GlobNode, split_glob
 from ..language.loader import Policy
 from ..language.model import Credential, Destination, Limits, Origin, Rule, Rules
 from ..language.problems import EXCEEDS_CEILING, Problems
@@ -217,7 +217,7 @@ class _GlobCover:
 
     def __init__(self, patterns: Iterable[tuple[str, tuple[str, ...]]]) -> None:
         self._patterns = set(patterns)
-        self._trie: Node[bool] = Node()
+        self._trie: GlobNode[bool] = GlobNode()
         for path, globs in self._patterns:
             only_stars = not re.search(r"[?\[]", "".join(globs))
             self._trie.add(filter(None, path.split("/")), globs, only_stars)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from ..language.document import Items, is_blank
+from ..language.document import ListNode, is_blank
 from ..language.hosts import host_matches
 from ..language.keys import KEYS, RESTRICTIONS
 from ..language.loader import Policy
@@ -61,7 +61,7 @@ def _in_key(key: str, section: Section, inherited: Rules) -> Iterator[Finding]:
     node, field = section.written[key], KEYS[key].field
     held, after = getattr(inherited, field), section.apply(inherited)
     if key in RESTRICTIONS:
-        if held and isinstance(node, Items) and not node.items:
+        if held and isinstance(node, ListNode) and not node.items:
             yield node.origin, f"an empty `{key}` lifts none of the inherited rules", "remove it"
     elif is_blank(node):
         if held:
@@ -72,7 +72,7 @@ def _in_key(key: str, section: Section, inherited: Rules) -> Iterator[Finding]:
         if key == "filesystem.read" and after.write and "filesystem.write" not in section.written:
             message = f"this leaves {after.write[0].value} readable, since an inherited write grant covers it"
             yield node.origin, message, "narrow `filesystem.write` here too"
-    elif isinstance(node, Items):
+    elif isinstance(node, ListNode):
         listed = getattr(section.apply(Rules()), field)
         idle = _covered(key, listed, inherited, after)
         limiting = [each for each in idle if _limits_requests(each)]

@@ -20,7 +20,7 @@ _QUOTE_IT = 'put the value in quotes if it starts with one of * ! & @ % ` or hol
 
 
 @attrs.frozen
-class Scalar:
+class ScalarNode:
     """A single value of a document.
 
     It is kept as text, so that the key decides what it means: `1.10` in `env` is not the number 1.1.
@@ -32,7 +32,7 @@ class Scalar:
 
 
 @attrs.frozen
-class Items:
+class ListNode:
     """A list in a document."""
 
     items: list[Node]
@@ -40,14 +40,14 @@ class Items:
 
 
 @attrs.frozen
-class Table:
+class MappingNode:
     """A mapping in a document."""
 
-    entries: list[tuple[Scalar, Node]]  # repeated keys too, which the reader reports
+    entries: list[tuple[ScalarNode, Node]]  # repeated keys too, which the reader reports
     origin: Origin
 
 
-Node = Scalar | Items | Table
+Node = ScalarNode | ListNode | MappingNode
 
 
 @attrs.define
@@ -77,15 +77,17 @@ def from_mapping(mapping: Mapping[str, object]) -> Node:
         budget.spend(origin, depth, characters=len(value) if isinstance(value, str) else 0)
         match value:
             case None:
-                return Scalar("", origin, "none")
+                return ScalarNode("", origin, "none")
             case bool():
-                return Scalar(str(value).lower(), origin, "boolean")
+                return ScalarNode(str(value).lower(), origin, "boolean")
             case float() | int() if abs(value) < 1 << 65:
-                return Scalar(f"{value:f}" if isinstance(value, float) else f"{value:d}", origin, "number")
+                return ScalarNode(
+                    f"{value:f}" if isinstance(value, float) else f"{value:d}", origin, "number"
+                )
             case str():
-                return Scalar(value, origin, "quoted")
+                return ScalarNode(value, origin, "quoted")
             case list() | tuple():
-                return Items(
+                return ListNode(
                     [convert(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)], origin
                 )
             case Mapping():
@@ -93,15 +95,15 @@ def from_mapping(mapping: Mapping[str, object]) -> Node:
                 for key, item in value.items():
                     inner = f"{path}.{key}"[:200].removeprefix(".")
                     entries.append((_as_key(convert(key, inner, depth + 1)), convert(item, inner, depth + 1)))
-                return Table(entries, origin)
+                return MappingNode(entries, origin)
         message = f"this {type(value).__name__} cannot stand in a policy"
         raise Mistake(origin, message, "use strings, paths, finite numbers, booleans, lists and dicts")
 
     return convert(mapping, "", 0)
 
 
-def _as_key(node: Node) -> Scalar:
-    if not isinstance(node, Scalar):
+def _as_key(node: Node) -> ScalarNode:
+    if not isinstance(node, ScalarNode):
         raise Mistake(node.origin, "a list or mapping stands where a key belongs", "look for a stray bracket")
     return node
 
@@ -172,7 +174,7 @@ class _Builder:
         next(self._events)
         start = next(self._events)
         if type(start).__name__ == "StreamEndEvent":
-            return Scalar("", self.origin, "plain")
+            return ScalarNode("", self.origin, "plain")
         if start.version not in (None, (1, 2)):
             raise Mistake(self.origin, "a policy is YAML 1.2", "remove the %YAML line")
         root = self._node(next(self._events), 0)
@@ -206,28 +208,28 @@ class _Builder:
             while not type(child := next(self._events)).__name__.endswith("EndEvent"):
                 children.append(self._node(child, depth + 1))
             if kind == "SequenceStartEvent":
-                node = Items(children, origin)
+                node = ListNode(children, origin)
             else:
-                node = Table(list(map(_entry, children[::2], children[1::2])), origin)
+                node = MappingNode(list(map(_entry, children[::2], children[1::2])), origin)
         if event.anchor:
             self._anchors[event.anchor] = node, budget.nodes - nodes, budget.characters - characters
         return node
 
 
-def _scalar(event: Any, origin: Origin) -> Scalar:
+def _scalar(event: Any, origin: Origin) -> ScalarNode:
     if not event.style and event.value and event.start_mark.line != event.end_mark.line:
         # YAML would join two entries into one, such as "a.pem - b.pem", which then denies nothing.
         message = f"this value runs on to the next line, and would be read as {event.value[:80]!r}"
         raise Mistake(origin, message, "line up the dashes of a list, or add the missing comma or colon")
-    return Scalar(event.value, origin, "quoted" if event.style else "plain")
+    return ScalarNode(event.value, origin, "quoted" if event.style else "plain")
 
 
-def _entry(key: Node, value: Node) -> tuple[Scalar, Node]:
+def _entry(key: Node, value: Node) -> tuple[ScalarNode, Node]:
     if is_blank(value):  # the parser places a value that was left out at whatever comes next
-        value = Scalar("", key.origin, "plain")
+        value = ScalarNode("", key.origin, "plain")
     return _as_key(key), value
 
 
 def is_blank(node: Node) -> bool:
     """Whether nothing was written, as when every entry under a key is commented out."""
-    return isinstance(node, Scalar) and node.form == "plain" and not node.text
+    return isinstance(node, ScalarNode) and node.form == "plain" and not node.text

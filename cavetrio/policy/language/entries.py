@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import attrs
 
 from . import hosts, values
-from .document import Items, Node, Scalar, Table, is_blank
+from .document import ListNode, MappingNode, Node, ScalarNode, is_blank
 from .keys import DOCUMENT_KEYS, KEYS
 from .model import Destination, SyscallRule
 from .problems import NOT_ALLOWLISTED, UNBOUNDED, Mistake, Problems, closest
@@ -35,13 +35,13 @@ class CollectionReader:
 
     problems: Problems
 
-    def pairs(self, node: Node, suggestion: str) -> list[tuple[Scalar, Node]]:
+    def pairs(self, node: Node, suggestion: str) -> list[tuple[ScalarNode, Node]]:
         """The entries of a mapping, less the repeated ones."""
-        found: dict[str, tuple[Scalar, Node]] = {}
+        found: dict[str, tuple[ScalarNode, Node]] = {}
         with self.problems.noting():
-            if not isinstance(node, Table) and not is_blank(node):
+            if not isinstance(node, MappingNode) and not is_blank(node):
                 raise values.expected("a mapping", node, suggestion)
-        for key, value in node.entries if isinstance(node, Table) else ():
+        for key, value in node.entries if isinstance(node, MappingNode) else ():
             if key.text == "<<":
                 self.problems.add(key.origin, "YAML 1.2 has no merge key", "share settings with `extends`")
             elif key.text in found:
@@ -62,14 +62,14 @@ class CollectionReader:
         return found
 
     def items(self, node: Node, read: Callable[[Node], T]) -> tuple[T, ...]:
-        if not isinstance(node, Items) and not is_blank(node):
-            single = isinstance(node, Scalar) and re.fullmatch(r"[^-\s\"][^\s\"]{0,80}", node.text)
+        if not isinstance(node, ListNode) and not is_blank(node):
+            single = isinstance(node, ScalarNode) and re.fullmatch(r"[^-\s\"][^\s\"]{0,80}", node.text)
             suggestion = (
                 f'write ["{single[0]}"]' if single else "write [a, b], or a dash and a space before each"
             )
             raise values.expected("a list", node, suggestion)
         found = []
-        for item in node.items if isinstance(node, Items) else ():
+        for item in node.items if isinstance(node, ListNode) else ():
             with self.problems.noting():
                 found.append(read(item))
         return tuple(dict.fromkeys(found))
@@ -89,17 +89,19 @@ def _advice(key: str, known: Collection[str]) -> str:
 
 
 def refuse_everything(node: Node) -> None:
-    if isinstance(node, Scalar) and re.fullmatch(r"true|yes|on|all|any|\*+|.*/0", node.text, re.IGNORECASE):
+    if isinstance(node, ScalarNode) and re.fullmatch(
+        r"true|yes|on|all|any|\*+|.*/0", node.text, re.IGNORECASE
+    ):
         raise Mistake(node.origin, "a policy cannot allow the whole network", _LIST_HOSTS, UNBOUNDED)
 
 
 def has_destinations(node: Node) -> bool:
     """Whether the value of `network` is a mapping, as opposed to `false`."""
-    for item in node.items if isinstance(node, Items) else [node]:
+    for item in node.items if isinstance(node, ListNode) else [node]:
         refuse_everything(item)
-    if not isinstance(node, Table) and values.as_boolean(node) is None:
+    if not isinstance(node, MappingNode) and values.as_boolean(node) is None:
         raise values.expected("false or a mapping", node, f"write false, or {_LIST_HOSTS}")
-    return isinstance(node, Table)
+    return isinstance(node, MappingNode)
 
 
 def _checked(check: Callable[[str], T], node: Node, what: str) -> T:
@@ -114,7 +116,7 @@ def _host_and_port(node: Node) -> tuple[str, int, bool]:
 
 
 def destination(reader: CollectionReader, node: Node) -> Destination:
-    if not isinstance(node, Table):
+    if not isinstance(node, MappingNode):
         return Destination(*_host_and_port(node)[:2], origin=node.origin)
     fields = reader.table(node, ("host", "port", "private", "methods", "paths"))
     if "host" not in fields:
@@ -134,7 +136,7 @@ def destination(reader: CollectionReader, node: Node) -> Destination:
     return Destination(host, port, private, methods, paths, node.origin)
 
 
-def credential_fields(reader: CollectionReader, key: Scalar, node: Node) -> dict[str, Any] | None:
+def credential_fields(reader: CollectionReader, key: ScalarNode, node: Node) -> dict[str, Any] | None:
     """The fields of `Credential` that were written, or None for `false`, which withdraws it."""
     if _STEERING_NAME.fullmatch(name := values.variable_name(key)):
         message = f"{name} steers the runtime, so it cannot hold a credential"
@@ -142,7 +144,7 @@ def credential_fields(reader: CollectionReader, key: Scalar, node: Node) -> dict
     if values.as_boolean(node) is False:
         return None
     suggestion = "write {host: api.example.com} or {expose: true}; the value comes from secrets= or --secret"
-    if not isinstance(node, Table):
+    if not isinstance(node, MappingNode):
         raise Mistake(key.origin, f"{name} needs a mapping", suggestion)
     written = reader.table(node, ("host", "header", "format", "expose"))
     expose = "expose" in written and values.boolean(written.pop("expose"))
@@ -165,7 +167,9 @@ def credential_fields(reader: CollectionReader, key: Scalar, node: Node) -> dict
             )
     if "format" in written:
         form = written["format"]
-        if not isinstance(form, Scalar) or not re.fullmatch(r"(?! )[ -z|~]*\{\}[ -z|~]*(?<! )", form.text):
+        if not isinstance(form, ScalarNode) or not re.fullmatch(
+            r"(?! )[ -z|~]*\{\}[ -z|~]*(?<! )", form.text
+        ):
             raise values.expected(
                 "ASCII text with one {} for the secret", form, 'write "Bearer {}", in quotes'
             )
@@ -174,7 +178,7 @@ def credential_fields(reader: CollectionReader, key: Scalar, node: Node) -> dict
 
 
 def syscall(reader: CollectionReader, node: Node) -> SyscallRule:
-    fields = reader.table(node, ("name", "args")) if isinstance(node, Table) else {"name": node}
+    fields = reader.table(node, ("name", "args")) if isinstance(node, MappingNode) else {"name": node}
     example = "{name: socket, args: {0: 16}}"
     if "name" not in fields:
         raise Mistake(node.origin, "the entry has no `name`", f"write {example}")
@@ -188,6 +192,6 @@ def syscall(reader: CollectionReader, node: Node) -> SyscallRule:
     tests = {
         values.integer(key, 0, 5): value for key, value in reader.pairs(fields["args"], f"write {example}")
     }
-    if not isinstance(fields["args"], Table) or not 0 < len(tests) == len(fields["args"].entries):
+    if not isinstance(fields["args"], MappingNode) or not 0 < len(tests) == len(fields["args"].entries):
         raise Mistake(fields["args"].origin, "`args` needs one condition an argument", f"write {example}")
     return SyscallRule(name, tuple(values.condition(i, tests[i]) for i in sorted(tests)), node.origin)

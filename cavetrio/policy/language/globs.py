@@ -117,7 +117,7 @@ class _Wildcards:
         return bool(self._compiled[glob](name))
 
 
-class Node(Generic[T]):
+class GlobNode(Generic[T]):
     """A node of the trie: the values of the patterns that end here, and its children."""
 
     __slots__ = ("_globs", "_names", "_wildcards", "anywhere", "part", "repeats", "values")
@@ -126,9 +126,9 @@ class Node(Generic[T]):
         self.part = part  # the name or the glob that leads here
         self.values: tuple[T, ...] = ()
         self.repeats = repeats  # this node is a `**`, and stays in play at every depth
-        self.anywhere: Node[T] | None = None  # the `**` that follows this node
-        self._names: dict[str, Node[T]] = {}
-        self._globs: dict[str, Node[T]] = {}
+        self.anywhere: GlobNode[T] | None = None  # the `**` that follows this node
+        self._names: dict[str, GlobNode[T]] = {}
+        self._globs: dict[str, GlobNode[T]] = {}
         self._wildcards: _Wildcards | None = None
 
     def add(self, names: Iterable[str], globs: Iterable[str], value: T) -> None:
@@ -140,21 +140,21 @@ class Node(Generic[T]):
             node = node._globbed(glob)
         node.values += (value,)
 
-    def _named(self, name: str) -> Node[T]:
-        return self._names.get(name) or self._names.setdefault(name, Node(name))
+    def _named(self, name: str) -> GlobNode[T]:
+        return self._names.get(name) or self._names.setdefault(name, GlobNode(name))
 
-    def _globbed(self, glob: str) -> Node[T]:
+    def _globbed(self, glob: str) -> GlobNode[T]:
         if glob == "**":
             if self.repeats:
                 return self
-            self.anywhere = self.anywhere or Node(glob, repeats=True)
+            self.anywhere = self.anywhere or GlobNode(glob, repeats=True)
             return self.anywhere
         if (name := literal_name(glob)) is not None:
             return self._named(name)
         if glob not in self._globs:
             self._wildcards = self._wildcards or _Wildcards()
             self._wildcards.add(glob)
-            self._globs[glob] = Node(glob)
+            self._globs[glob] = GlobNode(glob)
         return self._globs[glob]
 
     @property
@@ -171,7 +171,7 @@ class Node(Generic[T]):
         for node in (*self._names.values(), *self._globs.values(), *filter(None, [self.anywhere])):
             yield from node.all_values()
 
-    def follow(self, names: Collection[str], *, or_spelt: bool = True) -> list[tuple[str, Node[T]]]:
+    def follow(self, names: Collection[str], *, or_spelt: bool = True) -> list[tuple[str, GlobNode[T]]]:
         """Each of `names` that matches the next part of a pattern, with the node that it reaches.
 
         It takes a whole folder at once, for speed. With `or_spelt`, the name `[id]` matches the glob `[id]`.
@@ -181,7 +181,7 @@ class Node(Generic[T]):
             found += [(name, self._globs[glob]) for name, glob in self._wildcards.matching(names, or_spelt)]
         return found
 
-    def walk(self, steps: Iterable[Collection[str]], *, or_spelt: bool = True) -> Iterator[set[Node[T]]]:
+    def walk(self, steps: Iterable[Collection[str]], *, or_spelt: bool = True) -> Iterator[set[GlobNode[T]]]:
         """Yield the nodes in play at the start of a path, and after each of its steps.
 
         A step holds one name. An empty step is matched by `**` alone.
@@ -199,7 +199,7 @@ class Glob:
     """A single pattern, as a glob for each name of a path. `**` stands for any number of names."""
 
     def __init__(self, parts: Iterable[str]) -> None:
-        self._trie: Node[bool] = Node()
+        self._trie: GlobNode[bool] = GlobNode()
         self._trie.add((), parts, True)
 
     def matches(self, names: Iterable[str]) -> bool:

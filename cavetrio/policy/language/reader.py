@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from . import entries, values
-from .document import Items, Node, Scalar, Table
+from .document import ListNode, MappingNode, Node, ScalarNode
 from .keys import DOCUMENT_KEYS, KEYS, RESTRICTIONS, SECTION_KEYS, TOP_LEVEL_ONLY
 from .model import Credential, Origin, Rule, Rules
 from .problems import Mistake
@@ -62,11 +62,11 @@ class Reader(entries.CollectionReader):
 
     def layer(self, root: Node) -> Layer:
         top = self.table(root, DOCUMENT_KEYS)
-        nothing = Table([], root.origin)
-        extends = top.pop("extends", Items([], root.origin))
+        nothing = MappingNode([], root.origin)
+        extends = top.pop("extends", ListNode([], root.origin))
         commands, sessions, tools = (top.pop(key, nothing) for key in ("commands", "sessions", "tools"))
         return Layer(
-            extends.items if isinstance(extends, Items) else [extends],
+            extends.items if isinstance(extends, ListNode) else [extends],
             self._section(top, root.origin, top_level=True),
             self._section(self.table(commands, SECTION_KEYS), commands.origin),
             self._section(self.table(sessions, SECTION_KEYS), sessions.origin),
@@ -104,7 +104,7 @@ class Reader(entries.CollectionReader):
                         if _is_empty(value) and _grants(key):
                             section.emptied.add(key)
                         elif _only(value) or (
-                            key in ("subprocesses", "side_effects") and isinstance(value, Scalar)
+                            key in ("subprocesses", "side_effects") and isinstance(value, ScalarNode)
                         ):
                             section.replacing.add(key)
         return section
@@ -118,7 +118,7 @@ class Reader(entries.CollectionReader):
         if kind == "credentials":
             return self._credentials(node)
         section.origins[key] = node.origin
-        if kind == "program" and not isinstance(node, Scalar):
+        if kind == "program" and not isinstance(node, ScalarNode):
             change = self._list_change(key, node)
             return lambda old: change(() if isinstance(old, bool) else old)
         if kind == "program" and values.as_boolean(node) is None:
@@ -165,7 +165,7 @@ class Reader(entries.CollectionReader):
     def _variables(self, node: Node, section: Section) -> Callable[[Any], Any]:
         written = {}
         # With text after it, `only` is a variable like any other.
-        kept = inner if isinstance(inner := _only(node), Table) else None
+        kept = inner if isinstance(inner := _only(node), MappingNode) else None
         for key, value in self.pairs(kept or node, "write NAME: value under it"):
             with self.problems.noting():
                 name = values.variable_name(key)
@@ -199,13 +199,15 @@ def _grants(key: str) -> bool:
 
 def _is_empty(node: Node) -> bool:
     """Whether it is a written `[]` or `{}`, unlike a key with nothing under it."""
-    return not isinstance(node, Scalar) and not (node.items if isinstance(node, Items) else node.entries)
+    return not isinstance(node, ScalarNode) and not (
+        node.items if isinstance(node, ListNode) else node.entries
+    )
 
 
 def _only(node: Node) -> Node | None:
     """The value in `{only: ...}`."""
-    is_only = isinstance(node, Table) and [name.text for name, _ in node.entries] == ["only"]
-    return node.entries[0][1] if is_only and isinstance(node, Table) else None
+    is_only = isinstance(node, MappingNode) and [name.text for name, _ in node.entries] == ["only"]
+    return node.entries[0][1] if is_only and isinstance(node, MappingNode) else None
 
 
 _SCALARS: dict[str, Callable[[Node], object]] = {

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from .document import Items, Node, Scalar, Table, is_blank
+from .document import ListNode, MappingNode, Node, ScalarNode, is_blank
 from .globs import check_glob
 from .hosts import Unbounded
 from .model import Condition
@@ -31,8 +31,8 @@ _VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*|%[A-Z_]{3,}%")
 
 
 def describe(node: Node) -> str:
-    if not isinstance(node, Scalar):
-        return "a list" if isinstance(node, Items) else "a mapping"
+    if not isinstance(node, ScalarNode):
+        return "a list" if isinstance(node, ListNode) else "a mapping"
     return "nothing" if is_blank(node) or node.form == "none" else repr(node.text[:80])
 
 
@@ -42,9 +42,9 @@ def expected(what: str, node: Node, suggestion: str) -> Mistake:
 
 def text(node: Node, what: str) -> str:
     """Read a name, path or pattern. What would make it silently match nothing is refused."""
-    if isinstance(node, Table):
+    if isinstance(node, MappingNode):
         raise expected(what, node, "remove the space after the colon, or put the value in quotes")
-    if isinstance(node, Items):
+    if isinstance(node, ListNode):
         raise expected(what, node, "remove the brackets, or put the value in quotes")
     plain = node.form == "plain"
     if not node.text.strip() or node.form in ("boolean", "none") or (plain and node.text.lower() == "null"):
@@ -75,7 +75,7 @@ def checked(check: Callable[[str], T], written: str, node: Node, suggestion: str
 
 
 def as_boolean(node: Node) -> bool | None:
-    if isinstance(node, Scalar) and node.form in ("plain", "boolean"):
+    if isinstance(node, ScalarNode) and node.form in ("plain", "boolean"):
         return {"true": True, "false": False}.get(node.text.lower())
     return None
 
@@ -96,7 +96,7 @@ def choice(node: Node, options: tuple[str, ...]) -> str:
 
 
 def integer(node: Node, lowest: int, highest: int) -> int:
-    written = node.text if isinstance(node, Scalar) else ""
+    written = node.text if isinstance(node, ScalarNode) else ""
     if not re.fullmatch(_INTEGER, written) or not lowest <= int(written, 0) <= highest:
         suggestion = "write it in digits, with no separator or leading zero"
         raise expected(f"a whole number from {lowest} to {highest}", node, suggestion)
@@ -108,7 +108,7 @@ def count(node: Node) -> int:
 
 
 def _quantity(node: Node, units: Mapping[str, float], bare: bool, example: str) -> float:
-    match = _QUANTITY.fullmatch(node.text) if isinstance(node, Scalar) else None
+    match = _QUANTITY.fullmatch(node.text) if isinstance(node, ScalarNode) else None
     if not match:
         raise expected(f"a number and a unit, such as {example}", node, f"the units are {', '.join(units)}")
     number, unit = match.groups()
@@ -131,7 +131,7 @@ def duration(node: Node) -> float:
 
 def size(node: Node) -> int:
     # In a file, `memory: 512` is far more likely to mean megabytes than bytes. Code counts in bytes.
-    from_code = isinstance(node, Scalar) and node.form == "number"
+    from_code = isinstance(node, ScalarNode) and node.form == "number"
     amount = round(_quantity(node, BYTES, from_code, "512MiB"))
     if not 1 <= amount <= MAX_SIZE:
         raise expected("a size from 1B to 1024TiB", node, "a limit cannot be turned off; raise it instead")
@@ -149,7 +149,7 @@ def format_limit(name: str, amount: float) -> str | int:
 
 
 def condition(index: int, node: Node) -> Condition:
-    match = _CONDITION.fullmatch(node.text) if isinstance(node, Scalar) else None
+    match = _CONDITION.fullmatch(node.text) if isinstance(node, ScalarNode) else None
     if not match or not all(-(1 << 63) <= int(number, 0) < 1 << 64 for number in (match[1] or "0", match[3])):
         suggestion = 'write a 64-bit number (octal as 0o644), "<= 5" or "& 0xff == 3"; only == takes a mask'
         raise expected("a condition on the argument", node, suggestion)
@@ -163,14 +163,14 @@ def format_condition(test: Condition) -> str | int:
     return test.value if test.operator == "==" else f"{test.operator} {test.value}"
 
 
-def variable_name(key: Scalar) -> str:
+def variable_name(key: ScalarNode) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key.text):
         raise expected("a variable's name", key, "write NAME: value, with a space after the colon")
     return key.text
 
 
 def variable_value(node: Node) -> str:
-    if not isinstance(node, Scalar) or is_blank(node) or node.form == "none":
+    if not isinstance(node, ScalarNode) or is_blank(node) or node.form == "none":
         raise expected("text", node, 'put the value in quotes; "" is the empty one')
     if node.form == "boolean" or (node.form == "number" and "." in node.text):
         raise Mistake(node.origin, "a bool or float has several spellings as text", "pass a string")

@@ -99,7 +99,7 @@ _WRITES = {
 }
 
 
-def with_writes_referred(call: Call, clauses: list[Clause]) -> list[Clause]:
+def with_writes_brokered(call: Call, clauses: list[Clause]) -> list[Clause]:
     """Add the clauses that send the keeper each change to a name, and each `open` for writing.
 
     They are for the namespaces level.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from ..language.model import Condition, Origin, Rules, SyscallRule
-from .clauses import GUARDS, Clause, Decisions, calls_named, describe, narrowed
+from .clauses import ARGUMENT_LIMITS, Clause, Decisions, calls_named, describe, narrowed
 from .conditions import all_hold, can_hold, implies
 from .table import CALLS, GROUPS, Call
 
@@ -15,7 +15,7 @@ from .table import CALLS, GROUPS, Call
 MAX_CONDITIONS = 256
 MAX_CONDITIONS_IN_RULE = 12
 
-Problem = tuple[str, str]  # a message and a suggestion
+_Diagnosis = tuple[str, str]  # a message and a suggestion
 
 
 def syscall_problems(
@@ -40,7 +40,7 @@ def syscall_problems(
     return problems
 
 
-def _name_problem(name: str) -> Problem | None:
+def _name_problem(name: str) -> _Diagnosis | None:
     if calls_named(name):
         return None
     import difflib
@@ -50,7 +50,7 @@ def _name_problem(name: str) -> Problem | None:
     return f"there is no system call {'group ' if name.startswith('@') else ''}named {name!r}", suggestion
 
 
-def _allow_problem(rule: SyscallRule) -> Problem | None:
+def _allow_problem(rule: SyscallRule) -> _Diagnosis | None:
     for call in calls_named(rule.name):
         subject = _subject(rule, call)
         if call.standing == "forbidden":
@@ -59,7 +59,7 @@ def _allow_problem(rule: SyscallRule) -> Problem | None:
             return f"{subject} is governed by `subprocesses`", "Remove the rule, and set `subprocesses`."
         if call.name == "connect":
             return f"{subject} is governed by `network`", "Remove the rule, and set `network.allow`."
-        if call.name in GUARDS:
+        if call.name in ARGUMENT_LIMITS:
             message = f"{subject} is allowed already, within limits that no rule lifts: {_limits(call)}"
             return message, "Remove the rule."
         if rule.conditions and call.standing != "off":
@@ -68,7 +68,7 @@ def _allow_problem(rule: SyscallRule) -> Problem | None:
     return None
 
 
-def _deny_problem(rule: SyscallRule) -> Problem | None:
+def _deny_problem(rule: SyscallRule) -> _Diagnosis | None:
     for call in calls_named(rule.name):
         if call.standing == "needed" and (
             not rule.conditions or (not _conditions_problem(rule) and _always(call, rule.conditions))
@@ -87,11 +87,11 @@ def _subject(rule: SyscallRule, call: Call) -> str:
 
 
 def _limits(call: Call) -> str:
-    reasons = (guard.reason for guard in GUARDS[call.name] if not guard.allowed)
+    reasons = (guard.reason for guard in ARGUMENT_LIMITS[call.name] if not guard.allowed)
     return "; ".join(dict.fromkeys(reasons))
 
 
-def _conditions_problem(rule: SyscallRule) -> Problem | None:
+def _conditions_problem(rule: SyscallRule) -> _Diagnosis | None:
     if not rule.conditions:
         return None
     if rule.name in GROUPS:
@@ -110,7 +110,7 @@ def _conditions_problem(rule: SyscallRule) -> Problem | None:
     return None
 
 
-def _condition_problem(call: Call, condition: Condition) -> Problem | None:
+def _condition_problem(call: Call, condition: Condition) -> _Diagnosis | None:
     count = len(call.masks)
     if not 0 <= condition.index < count:
         suggestion = f"Its arguments count from 0 to {count - 1}." if count else "Remove the conditions."
@@ -209,6 +209,6 @@ def syscall_hint(name: str) -> str:
     undo = f"If `syscalls.deny` lists {name} or {call.group}, remove that rule."
     if call.group == "@programs" or name == "clone":
         return f"To allow it, add to the policy: subprocesses: true\n{undo}"
-    if name in GUARDS:
+    if name in ARGUMENT_LIMITS:
         return f"No policy lifts the limits on the arguments of {name}: {_limits(call)}. {undo}"
     return undo

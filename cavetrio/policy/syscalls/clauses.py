@@ -15,7 +15,7 @@ from ..language.model import Condition, Origin, Rules, SyscallRule
 from .table import CALLS, GROUPS, Call
 
 # The filter answers "allow" and "quiet" itself. The others go to the keeper, under these names.
-Outcome = Literal["allow", "quiet", "syscall", "connect", "fork", "exec", "watch", "broker"]
+Handling = Literal["allow", "quiet", "syscall", "connect", "fork", "exec", "watch", "broker"]
 
 
 class Clause(NamedTuple):
@@ -23,7 +23,7 @@ class Clause(NamedTuple):
 
     conditions: tuple[Condition, ...]
     allowed: bool
-    outcome: Outcome
+    outcome: Handling
     errno: int
     reason: str
     origin: Origin = Origin()
@@ -100,7 +100,7 @@ def _no_fast_open(flags: int) -> tuple[Clause]:
 
 
 # Limits on the arguments of allowed calls. No policy lifts them.
-GUARDS: dict[str, tuple[Clause, ...]] = {
+ARGUMENT_LIMITS: dict[str, tuple[Clause, ...]] = {
     "clone": (
         _refuse(
             "a new namespace, or another parent or tracer, would take a process out of the call",
@@ -218,7 +218,7 @@ class Decisions:
         raise AssertionError(f"nothing decides {call.name}")
 
     def _in_order(self, call: Call) -> Iterable[Clause]:
-        refusal: Outcome = "quiet" if call.quiet_errno else "syscall"
+        refusal: Handling = "quiet" if call.quiet_errno else "syscall"
         errno = call.quiet_errno or EPERM
         if call.standing == "forbidden":
             yield Clause((), False, refusal, errno, f"no policy can allow it: it {call.reason}")
@@ -230,7 +230,7 @@ class Decisions:
                 reason = f"`syscalls.allow` lists {describe(rule)}"
                 yield Clause(rule.conditions, True, "allow", 0, reason, rule.origin)
             yield Clause((), False, refusal, errno, f"it is off by default ({call.group}): it {call.reason}")
-        yield from GUARDS.get(call.name, ())
+        yield from ARGUMENT_LIMITS.get(call.name, ())
         if call.name == "clone":
             yield _allow("starts a thread", _any_bit(0, CLONE_THREAD))
         if call.name == "clone" or call.group == "@programs":
@@ -238,14 +238,14 @@ class Decisions:
         reason = f"it is allowed by default ({call.group}): it {call.reason}"
         yield Clause((), True, "connect", EPERM, reason) if call.name == "connect" else _allow(reason)
 
-    def _subprocess_clause(self, kind: Outcome) -> Clause:
+    def _subprocess_clause(self, kind: Handling) -> Clause:
         setting = self._rules.subprocesses
         origin = self._rules.origins.get("subprocesses", Origin())
         if setting is False:
             return Clause((), False, kind, EPERM, "`subprocesses` is false", origin)
         if setting is True:
             return Clause((), True, "allow", 0, "`subprocesses` is true", origin)
-        outcome: Outcome = "exec" if kind == "exec" else "allow"
+        outcome: Handling = "exec" if kind == "exec" else "allow"
         return Clause((), True, outcome, EPERM, "`subprocesses` lists the programs that may start", origin)
 
 

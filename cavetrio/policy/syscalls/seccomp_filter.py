@@ -21,9 +21,9 @@ import attrs
 
 from ...errors import IsolationError, PolicyError
 from ..language.model import Condition, Rules
-from .brokering import brokered, with_writes_referred
+from .brokering import brokered, with_writes_brokered
 from .checks import syscall_problems
-from .clauses import Clause, Decisions, Outcome
+from .clauses import Clause, Decisions, Handling
 from .table import CALLS, SHARED_NUMBERS
 
 Architecture = Literal["x86_64", "aarch64"]
@@ -113,7 +113,7 @@ def _compile(
         if landlock_abi is not None:
             clauses = brokered(call, clauses, landlock_abi)
         elif refers_writes:
-            clauses = with_writes_referred(call, clauses)
+            clauses = with_writes_brokered(call, clauses)
         clauses = _for_keeper(clauses, name in watched)
         for clause in clauses:
             if _action(clause) == _NOTIFY:
@@ -134,7 +134,7 @@ def _for_keeper(clauses: list[Clause], watch: bool) -> list[Clause]:
     """Give all the clauses that notify one outcome, since the keeper goes by the call's number alone."""
     outcomes = {clause.outcome for clause in clauses}
     if watch and outcomes <= {"allow", "quiet", "syscall", "broker"}:
-        seen: Outcome = "broker" if "broker" in outcomes else "watch"
+        seen: Handling = "broker" if "broker" in outcomes else "watch"
         clauses = [clause._replace(outcome=seen) if clause.allowed else clause for clause in clauses]
     if all(clause.outcome in ("allow", "quiet", "syscall") for clause in clauses):
         return clauses

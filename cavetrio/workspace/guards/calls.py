@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .startup import Refusal
+from .startup import Notice
 
 if TYPE_CHECKING:
     from ...wire.blueprint import Masks
@@ -27,7 +27,7 @@ class Calls:
         """Whether those writes may include a rename."""
         return False
 
-    def report(self, refusal: Refusal) -> None:
+    def report(self, refusal: Notice) -> None:
         """Tell the calls that are writing what was done about a file."""
 
     def hide(self, masks: Masks) -> None:

@@ -21,9 +21,9 @@ from ...policy.compiling.guards import compile_guards
 from ...policy.language.model import Origin, Rule, Rules
 from ...policy.language.problems import EXCEEDS_CEILING, Problems
 from .entries import Mark
-from .walk import Trees, Walk
+from .walk import Trees, TreeWalk
 
-_KERNELS_OWN = ("/proc", "/sys", "/dev")
+_KERNEL_PATHS = ("/proc", "/sys", "/dev")
 _Guarded = tuple[Mark, str, str]  # a path, and the link that leads to it
 
 
@@ -32,7 +32,7 @@ def with_linked_guards(policy: Policy, ceiling: Policy, libraries: Iterable[str]
 
     It blocks. Raises `PolicyError` if the policy grants such a target.
     """
-    find = functools.cache(functools.partial(_guarded_by_links, spared=(*_KERNELS_OWN, *libraries)))
+    find = functools.cache(functools.partial(_guarded_by_links, spared=(*_KERNEL_PATHS, *libraries)))
     ours, theirs = policy.sections(), ceiling.sections()
     narrowed = {rules: rules for rules in ours.values()}
     problems = Problems()
@@ -70,7 +70,7 @@ def _own_grants(rules: Rules, ceiling: Rules, mark: Mark) -> set[Rule]:
 def _guarded_by_links(rules: Rules, spared: Iterable[str]) -> list[_Guarded]:
     trees = {os.path.realpath(rule.value): rule in rules.write for rule in (*rules.read, *rules.write)}
     guards = compile_guards(rules, protected=(), spared=spared)
-    with closing(Walk(guards, Trees(trees), Watcher(exhausted=True))) as walk:
+    with closing(TreeWalk(guards, Trees(trees), Watcher(exhausted=True))) as walk:
         walk.start()
     return [
         (mark, entry.path, entry.symlink.path)

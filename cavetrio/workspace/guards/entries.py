@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from ...wire.blueprint import Identity, Stamp
 
 Mark = Literal["hidden", "read_only", "writable", "pinned"]
-Key = tuple["Identity", str]  # a folder and a name in it, which outlast any move of that folder
+EntryKey = tuple["Identity", str]  # a folder and a name in it, which outlast any move of that folder
 
 NO_SCOPE = Scope({}, {})
 _NO_CHILDREN: dict[str, Entry] = {}  # shared, and never added to
 
 
-class Sighting(NamedTuple):
+class EntryStatus(NamedTuple):
     """The status of the file at a marked entry's path, as last seen."""
 
     identity: Identity
-    key: Key
+    key: EntryKey
     serial: int
     mode: int
     size: int
@@ -47,7 +47,7 @@ class Entry:
 
     __slots__ = ("alive", "children", "listed", "parent", "path", "scope", "seen", "via", "writable")
 
-    seen: Sighting  # only a marked entry has one
+    seen: EntryStatus  # only a marked entry has one
 
     def __init__(self, path: str, parent: Entry | None, scope: Scope, writable: bool) -> None:
         self.path = path

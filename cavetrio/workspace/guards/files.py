@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 LARGEST = 4 << 20  # no larger file is read
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     """A file's bytes, or a symlink's target."""
 
     data: bytes
@@ -32,7 +32,7 @@ class Contents(NamedTuple):
         return stat.S_ISLNK(self.mode)
 
 
-class Name:
+class NameInFolder:
     """A name in an open folder, as the `*at` system calls take it.
 
     It stays the same name when folders above it move.
@@ -67,7 +67,7 @@ class Name:
                 raise OSError("not a regular file")
             return Descriptor(os.open(f"/proc/self/fd/{found}", flags | os.O_NONBLOCK))
 
-    def read(self, largest: int = LARGEST) -> Contents | None:
+    def read(self, largest: int = LARGEST) -> FileContents | None:
         """Read the file, or the symlink's target.
 
         Returns None if it is missing, unreadable, too large, or of another type.
@@ -75,13 +75,13 @@ class Name:
         found = self.status()
         with suppress(FileNotFoundError, PermissionError):
             if found and stat.S_ISLNK(found.mode):
-                return Contents(os.readlink(os.fsencode(self.name), dir_fd=self._folder), found.mode)
+                return FileContents(os.readlink(os.fsencode(self.name), dir_fd=self._folder), found.mode)
             if found and stat.S_ISREG(found.mode) and found.size <= largest:
                 with self._open(os.O_RDONLY) as file, open(file, "rb", closefd=False) as stream:
                     data = stream.read(found.size + 1)
                     if len(data) > found.size:  # it is growing
                         data += stream.read(largest)
-                    return Contents(data, found.mode) if len(data) <= largest else None
+                    return FileContents(data, found.mode) if len(data) <= largest else None
         return None
 
     def is_being_written(self) -> bool | None:
@@ -106,7 +106,7 @@ class Name:
             os.pwrite(file, data.ljust(size, b"\n"), 0)
             os.ftruncate(file, len(data))
 
-    def create(self, contents: Contents) -> None:
+    def create(self, contents: FileContents) -> None:
         with self._unlocked():
             if contents.is_link:
                 return os.symlink(contents.data, self.name, dir_fd=self._folder)
@@ -117,7 +117,7 @@ class Name:
     def remove(self, *, is_folder: bool = False) -> None:
         (os.rmdir if is_folder else os.unlink)(self.name, dir_fd=self._folder)
 
-    def set_aside(self, beside: Name) -> str:
+    def set_aside(self, beside: NameInFolder) -> str:
         """Move it to a name that nothing acts on, and return that. The user may want what it holds."""
         aside = f"{self.name:.48}.set-aside-{os.urandom(4).hex()}"
         with self._unlocked(), beside._unlocked():
@@ -144,10 +144,10 @@ class Name:
             os.chmod(f"/proc/self/fd/{found}", stat.S_IMODE(os.fstat(found).st_mode) | stat.S_IRUSR)
 
 
-def read(path: str, largest: int = LARGEST) -> Contents | None:
-    """Read the file at a real path, as `Name.read` does."""
+def read(path: str, largest: int = LARGEST) -> FileContents | None:
+    """Read the file at a real path, as `NameInFolder.read` does."""
     try:
-        with Name(path) as name:
+        with NameInFolder(path) as name:
             return name.read(largest)
     except OSError as error:
         if is_shortage(error):

@@ -25,7 +25,7 @@ from .calls import Calls
 from .index import Index
 from .link import CellLink, Question
 from .masks import joined
-from .startup import Refusal
+from .startup import Notice as Refusal
 from .walk import Abandoned, Trees
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ...linux.statx import status_of
 from . import files, ledger
-from .files import Contents
+from .files import FileContents
 from .repository import Configuration, Repository, repositories_above
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class History:
     def knows(self, common: str) -> bool:
         return (found := status_of(common)) is not None and found.identity in self._tips
 
-    def look(self, common: str, by_a_call: Callable[[], bool]) -> bool:
+    def refresh(self, common: str, by_a_call: Callable[[], bool]) -> bool:
         """Read a repository's tips again. Returns True if they have changed and no call can have done it.
 
         `by_a_call` is asked after the reading. If it says yes, the ledger notes the new tips as a call's.
@@ -136,7 +136,7 @@ class History:
         return [each for each in above if self._can_read(f"{each.common}/objects")]
 
     def _search(
-        self, path: str, contents: Contents | None, choose: Callable[[str], tuple[list[str], int]]
+        self, path: str, contents: FileContents | None, choose: Callable[[str], tuple[list[str], int]]
     ) -> bool:
         """Whether a commit has these contents at this path or, if `contents` is None, a folder.
 
@@ -159,11 +159,11 @@ class History:
                         return True
         return False
 
-    def has_version(self, path: str, contents: Contents) -> bool:
+    def has_version(self, path: str, contents: FileContents) -> bool:
         """Whether any commit that the user had has these contents at this path."""
         return self._search(path, contents, lambda common: (list(self._users_tips(common)), _MOST_COMMITS))
 
-    def is_tracked(self, path: str, contents: Contents | None) -> bool:
+    def is_tracked(self, path: str, contents: FileContents | None) -> bool:
         """Whether the tip of one of the user's branches has these contents here or, for None, a folder."""
 
         def branches(common: str) -> tuple[list[str], int]:
@@ -172,7 +172,7 @@ class History:
 
         return self._search(path, contents, branches)
 
-    def stash(self, path: str, contents: Contents) -> bool:
+    def stash(self, path: str, contents: FileContents) -> bool:
         """Whether any stash or commit has the user's file. If so, note that a call may bring it back."""
 
         def everything(common: str) -> tuple[list[str], int]:
@@ -185,20 +185,20 @@ class History:
             ledger.note_contents(subject, "stashed", named)
         return True
 
-    def was_stashed(self, path: str, contents: Contents) -> bool:
+    def was_stashed(self, path: str, contents: FileContents) -> bool:
         return any(
             ledger.has_contents(subject, "stashed", named)
             for subject, named in self._stash_entries(path, contents)
         )
 
-    def _stash_entries(self, path: str, contents: Contents) -> Iterator[tuple[Identity, bytes]]:
+    def _stash_entries(self, path: str, contents: FileContents) -> Iterator[tuple[Identity, bytes]]:
         for each in self._readable(path)[:1]:
             if found := status_of(each.common):
                 name = os.fsencode(os.path.relpath(path, each.top))
                 yield found.identity, b"%b\0%d\0%b" % (name, contents.is_link, contents.data)
 
 
-def _stored(objects: Objects, contents: Contents, like: str) -> set[str]:
+def _stored(objects: Objects, contents: FileContents, like: str) -> set[str]:
     from .objects import object_id
 
     forms = {contents.data, contents.data.replace(b"\r\n", b"\n")}  # a checkout may have added the CRs

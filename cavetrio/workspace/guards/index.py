@@ -17,13 +17,13 @@ from . import files
 from .calls import Calls
 from .checkouts import Checkouts
 from .entries import Entry, Mark
-from .files import Name
+from .files import NameInFolder
 from .history import History
 from .masks import masks_for
 from .replays import runnable_in, without_commands
 from .secrets import Secrets, is_own_symlink
-from .startup import Refusal, StartupFiles, moved_aside
-from .walk import Trees, Walk, is_too_deep, look_again
+from .startup import Notice, StartupFiles, moved_aside
+from .walk import Trees, TreeWalk, is_too_deep, refresh_status
 
 if TYPE_CHECKING:
     from ...wire.blueprint import Identity
@@ -43,14 +43,14 @@ class Index:
         self.has_seen_all = False  # whether the last pass has judged all that had happened before it
         self.masks = no_masks()
         self.roots: list[Identity | None] = []  # a cell shows a tree as it was when the cell was made
-        self.walk: Walk | None = None
+        self.walk: TreeWalk | None = None
         self._search_path = search_path
         self._calls = calls
         self.history = History(self._can_read, self._find_git)
         self.secrets = Secrets(self.history)
-        self.startup = StartupFiles(self.history, self.is_writable, self.is_suspect, calls.report)
+        self.startup = StartupFiles(self.history, self.is_writable, self.is_call_writing, calls.report)
         writable = [tree for tree in self.trees if self.trees[tree] and tree not in trees.skipped]
-        self.checkouts = Checkouts(writable, self.history, calls, self.is_suspect)
+        self.checkouts = Checkouts(writable, self.history, calls, self.is_call_writing)
         self._outdated: set[Entry] = set()  # hidden files that have been written to since their mask was made
         self._hidden_folders: set[Identity] = set()
         self._locked: set[Identity] = set()  # folders that a running call has closed even to their owner
@@ -63,7 +63,7 @@ class Index:
     def is_writable(self, path: str) -> bool:
         return self.walk is not None and self.walk.is_writable(path)
 
-    def is_suspect(self) -> bool:
+    def is_call_writing(self) -> bool:
         return self._calls.is_any_writing() or bool(self._locked)
 
     def _can_read(self, path: str) -> bool:
@@ -129,8 +129,10 @@ class Index:
                 break
             recheck = True
         if between_calls:
-            self.startup.forget_the_missing()
-            self._is_dirty |= bool([entry for entry in self._outdated if entry.alive and look_again(entry)])
+            self.startup.forget_missing()
+            self._is_dirty |= bool(
+                [entry for entry in self._outdated if entry.alive and refresh_status(entry)]
+            )
             self._outdated.clear()
         return self._make_masks(walk)
 
@@ -139,7 +141,7 @@ class Index:
 
         It is slow, so it runs after the urgent masks have been sent.
         """
-        if between_calls or not self.is_suspect():
+        if between_calls or not self.is_call_writing():
             for top in self.checkouts.read_moved_tips():
                 self.secrets.reconsider(top)
         try:
@@ -158,11 +160,11 @@ class Index:
         """Have the next pass make the masks again."""
         self._is_dirty = True
 
-    def _apply_events(self, *, poll: bool) -> Walk:
+    def _apply_events(self, *, poll: bool) -> TreeWalk:
         walk = self.walk
         if walk is not None:
             self._collect(walk)
-        if walk is None or not (walk.is_sound() or (walk.watcher.exhausted and not poll)):
+        if walk is None or not (walk.has_all_events() or (walk.watcher.exhausted and not poll)):
             walk = self._walk_anew()
         elif poll:
             for entry in (stale := walk.stale()):
@@ -185,18 +187,18 @@ class Index:
         walk.changed |= self._is_complete and not self.masks["complete"] and not was_complete
         return walk
 
-    def _collect(self, walk: Walk) -> None:
+    def _collect(self, walk: TreeWalk) -> None:
         for key, mask in walk.watcher.take().items():
             self._backlog[key] = self._backlog.get(key, 0) | mask
 
-    def _walk_anew(self) -> Walk:
+    def _walk_anew(self) -> TreeWalk:
         old = self.walk
         watcher: inotify.Watcher[Entry] = inotify.Watcher(
             exhausted=old is not None and old.watcher.exhausted, on_event=self._calls.wake
         )
         self._backlog = {}
         try:
-            self.walk = walk = Walk(self.guards, self._to_walk, watcher, self._calls.is_abandoned)
+            self.walk = walk = TreeWalk(self.guards, self._to_walk, watcher, self._calls.is_abandoned)
         except BaseException:
             watcher.close()
             raise
@@ -209,7 +211,7 @@ class Index:
         self.checkouts.note_lost_events()
         return walk
 
-    def _review(self, walk: Walk, *, is_last: bool, recheck: bool) -> bool:
+    def _review(self, walk: TreeWalk, *, is_last: bool, recheck: bool) -> bool:
         """Judge the secrets and start-up files that have changed. True if the walk must be updated again."""
         modified, walk.modified = walk.modified, set()
         self._outdated |= {entry for entry in modified if walk.marks.get(entry) == "hidden"}
@@ -219,7 +221,7 @@ class Index:
             secrets = [e for e, mark in walk.marks.items() if mark == "hidden" and e.scope.is_default_secret]
         self.secrets.note_closed(walk.closed)
         walk.closed = set()
-        is_quiet = is_last or not self.is_suspect()
+        is_quiet = is_last or not self.is_call_writing()
         self._is_dirty |= self.secrets.review(secrets, modified, is_quiet=is_quiet) or walk.changed
         self._hide_ahead(walk, modified)
 
@@ -233,11 +235,11 @@ class Index:
         self._is_dirty |= has_acted
         if self._is_dirty:
             if is_complete:
-                self.secrets.forget_the_gone()
+                self.secrets.forget_removed()
             has_acted |= self._inspect_hidden_folders(walk)
         return has_acted or walk.changed
 
-    def _hide_ahead(self, walk: Walk, modified: set[Entry]) -> None:
+    def _hide_ahead(self, walk: TreeWalk, modified: set[Entry]) -> None:
         """Send the masks of new secrets at once, since working out thousands of masks again is slow."""
         added, walk.newly_hidden = walk.newly_hidden, []
         if len(walk.marks) < _MANY_MARKS or not self._calls.is_any_running():
@@ -252,7 +254,7 @@ class Index:
             self._calls.hide(no_masks() | {"hidden": hidden, "complete": False})
             self._has_hidden_ahead = True
 
-    def _sort_startup_files(self, walk: Walk, *, complete: bool) -> list[Entry]:
+    def _sort_startup_files(self, walk: TreeWalk, *, complete: bool) -> list[Entry]:
         """Sort the start-up files, with those that Git's settings name, into the user's and the fresh.
 
         Returns those to judge.
@@ -275,14 +277,14 @@ class Index:
         """
         while self.checkouts.replays:
             for path in runnable_in(self.checkouts.replays.pop()):
-                with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
+                with suppress(FileNotFoundError, NotADirectoryError), NameInFolder(path) as name:
                     rest = without_commands(path)
                     reason = "Git would run a command in it on being told to continue"
                     self._calls.report(moved_aside(path, reason, name.set_aside(name)))
                     if rest:
                         name.create(rest)
 
-    def _inspect_hidden_folders(self, walk: Walk) -> bool:
+    def _inspect_hidden_folders(self, walk: TreeWalk) -> bool:
         """Walk the hidden folders that are now shown, or that a call could have filled.
 
         True if there were any.
@@ -294,13 +296,13 @@ class Index:
             is_new = (
                 identity not in self._hidden_folders and entry.writable and not _is_scratch_space(entry.path)
             )
-            if entry.listed is None and (self.secrets.is_shown(entry) or (is_new and self.is_suspect())):
+            if entry.listed is None and (self.secrets.is_shown(entry) or (is_new and self.is_call_writing())):
                 has_acted |= identity not in walk.opened
                 if identity not in walk.opened:
                     walk.opened.add(identity)
                     walk.redo(entry)
             elif entry.listed is False and is_new and self._calls.is_any_running():
-                has_acted |= self._open_up(entry)
+                has_acted |= self._handle_unlistable(entry)
             if identity not in self._locked and not (
                 has_acted and entry.listed is False and not is_too_deep(entry.path)
             ):
@@ -310,14 +312,17 @@ class Index:
         walk.changed |= bool(was_locked - self._locked)
         return has_acted
 
-    def _open_up(self, folder: Entry) -> bool:
+    def _handle_unlistable(self, folder: Entry) -> bool:
         """Make an unlistable folder listable, or set it aside if it is too deep. True if either was done.
 
         The host could still open a file in it by name.
         """
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError), Name(folder.path) as name:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+            NameInFolder(folder.path) as name,
+        ):
             if is_too_deep(folder.path):
-                if self.is_suspect():
+                if self.is_call_writing():
                     reason = "it lies too deep to be watched"
                     self._calls.report(moved_aside(folder.path, reason, name.set_aside(name)))
                     return True
@@ -327,11 +332,11 @@ class Index:
                     return False
                 name.make_listable()
                 hint = "a folder that can be entered must stay listable, so that what is put in it is seen"
-                self._calls.report(Refusal(folder.path, hint))
+                self._calls.report(Notice(folder.path, hint))
                 return True
         return False
 
-    def _make_masks(self, walk: Walk) -> bool:
+    def _make_masks(self, walk: TreeWalk) -> bool:
         complete = self._is_complete and not self._locked
         if not self._is_dirty and complete == self.masks["complete"]:
             return False

@@ -46,7 +46,7 @@ def note(subject: Identity, *new: str) -> None:
         return
     try:
         os.makedirs(ledger_folder(), 0o700, exist_ok=True)
-        _forget_the_old(ledger_folder())
+        _prune(ledger_folder())
         with open(_path(subject), "ab", buffering=0) as file:  # one write, so that processes can share it
             file.write("".join(f"{line}\n" for line in lines).encode())
     except OSError:
@@ -54,7 +54,7 @@ def note(subject: Identity, *new: str) -> None:
 
 
 @functools.cache
-def _forget_the_old(folder: str) -> None:
+def _prune(folder: str) -> None:
     with os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):

@@ -11,7 +11,7 @@ from ...linux.pathnames import ancestors, nearest
 from ...linux.statx import status_of
 from ...policy.compiling.blueprints import no_masks
 from .entries import Entry, Link, Mark
-from .walk import MAX_LINKS, Walk
+from .walk import MAX_LINKS, TreeWalk
 
 if TYPE_CHECKING:
     from ...wire.blueprint import Masks, Stamp
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MAX_MASKS = 50_000  # each is a mount in every cell, and a namespace may have 100,000
 
 
-def masks_for(walk: Walk, marks: Mapping[Entry, Mark], *, complete: bool) -> Masks:
+def masks_for(walk: TreeWalk, marks: Mapping[Entry, Mark], *, complete: bool) -> Masks:
     """Work out the fewest masks that enforce the marks. Raises CallRefused if there are too many."""
     if walk.excess_link:
         raise _too_many("symlinks", MAX_LINKS, walk.excess_link)

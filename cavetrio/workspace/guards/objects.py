@@ -17,7 +17,7 @@ from ...policy.compiling import baseline
 from ...policy.compiling.programs import interpreters_of
 from .files import LARGEST, is_shortage
 
-_PATIENCE = 10.0  # seconds; a call may have put a FIFO among the objects
+_TIMEOUT = 10.0  # seconds; a call may have put a FIFO among the objects
 _MOST_MEMORY = 2 << 30
 _LONGEST_HEADER = 200
 _ENVIRONMENT = {
@@ -85,7 +85,7 @@ class ConfinedGit:
             self._started.set()
         with suppress(OSError):
             resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
-        self._closed.wait(_PATIENCE)
+        self._closed.wait(_TIMEOUT)
         self.process.kill()
 
     @property

@@ -6,7 +6,7 @@ import os
 import re
 
 from . import files
-from .files import Contents
+from .files import FileContents
 from .walk import is_git_folder
 
 REPLAYS = ("rebase-merge", "sequencer")
@@ -37,7 +37,7 @@ def _is_harmless(path: str, line: re.Pattern[bytes]) -> bool:
     )
 
 
-def without_commands(path: str) -> Contents | None:
+def without_commands(path: str) -> FileContents | None:
     """The harmless lines of a list of steps, so that the rebase can still be finished."""
     contents, line = files.read(path), _HARMLESS_LINES.get(os.path.basename(path))
     if not (contents and line) or contents.is_link or not path.endswith("-todo"):

@@ -1,4 +1,4 @@
-"""Answers a call that is about to change a guarded path: let it go on, refuse it, or make the change for it."""
+"""Answers a call that is about to change a guarded path: let it go on, refuse it, or do it for the call."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...linux.pathnames import nearest
 from . import files, vetting
 from .entries import Entry
-from .files import Name
+from .files import NameInFolder
 from .index import Index
-from .startup import Refusal
+from .startup import Notice
 from .walk import is_sample_hook
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _answer_for_masked(index: Index, verb: Verb, path: str, source: str | None) 
     if is_sample_hook(path):
         if verb != "remove" or index.guards.scope_at(path, False).has_stronger_rule:
             return Answer(None, path)
-        with Name(path) as name:
+        with NameInFolder(path) as name:
             name.remove()
         return Answer(0)
     if verb == "remove":
@@ -108,7 +108,7 @@ def _entries_at(index: Index, path: str) -> list[Entry]:
     return [entry for entry in index.walk.marks if entry.path == path] if index.walk else []
 
 
-def _done(refusal: Refusal | None) -> Answer:
+def _done(refusal: Notice | None) -> Answer:
     return Answer(errno.EROFS, *refusal) if refusal else Answer(0)
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from ...linux.statx import status_of
 from . import files, ledger
-from .entries import Entry, Key
-from .files import Name
+from .entries import Entry, EntryKey
+from .files import NameInFolder
 from .history import History
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ _NPM_LOGIN = re.compile(
 )
 
 
-class Claim:
-    """A call's notice, given before its system call, that it is about to write a file with a secret's name."""
+class WriteClaim:
+    """A call's notice, given before its system call, that it will write a file with a secret's name."""
 
     def __init__(self, path: str, source: str | None) -> None:
         """`source` is what it moves or links there. Without one, it makes or opens the file."""
-        self.name = Name(path)
+        self.name = NameInFolder(path)
         self._expiry = time.monotonic() + _CLAIM_SECONDS
         present, coming = self.name.status(), status_of(source) if source else None
         self._replaced = present.identity if present and source else None
@@ -74,7 +74,7 @@ class Claim:
 
 
 # The claims of every guard in this process, since one folder may have several guards.
-_claims: dict[Key, Claim] = {}
+_claims: dict[EntryKey, WriteClaim] = {}
 os.register_at_fork(after_in_child=_claims.clear)
 
 
@@ -86,7 +86,7 @@ class Secrets:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._own_claims: dict[Key, Claim] = {}
+        self._own_claims: dict[EntryKey, WriteClaim] = {}
         self._verdicts: dict[Entry, bool] = {}  # whether each is shown
         self._claimed: set[Entry] = set()  # shown only while their claims last
         self._unsure: set[Entry] = set()  # hidden, until the history has been searched for them
@@ -108,7 +108,7 @@ class Secrets:
 
     def claim(self, path: str, source: str | None) -> None:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # the call's will fail too
-            claim = Claim(path, source)
+            claim = WriteClaim(path, source)
             if (earlier := self._own_claims.get(claim.name.key)) and claim.name.is_being_written():
                 claim.writers += earlier.writers
             self._end_claim(claim.name.key)
@@ -121,7 +121,7 @@ class Secrets:
             if claim := self._own_claims.get(entry.seen.key):
                 claim.note_closed()
 
-    def _end_claim(self, key: Key) -> None:
+    def _end_claim(self, key: EntryKey) -> None:
         if claim := self._own_claims.pop(key, None):
             claim.name.close()
             if _claims.get(key) is claim:
@@ -183,7 +183,7 @@ class Secrets:
                 self._decide(entry, self._history.is_tracked(entry.path, None))
         return any(self.is_shown(entry) != was_shown for entry, was_shown in before.items())
 
-    def forget_the_gone(self) -> None:
+    def forget_removed(self) -> None:
         """Forget the files that no longer exist.
 
         No folder may be moving, or a secret in it would be forgotten too.
@@ -225,7 +225,7 @@ class Secrets:
 
 
 def is_own_symlink(path: str) -> bool:
-    with suppress(FileNotFoundError, NotADirectoryError), Name(path) as name:
+    with suppress(FileNotFoundError, NotADirectoryError), NameInFolder(path) as name:
         if (found := name.status()) and (contents := name.read()):
             return name.key in _claims or ledger.has_contents(found.identity, "own", contents.data)
     return False

@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 from ...linux.pathnames import ancestors, nearest
 from . import files, ledger, vetting
-from .entries import Entry, Key
-from .files import Contents, Name
+from .entries import Entry, EntryKey
+from .files import FileContents, NameInFolder
 from .history import History
 
 _WRITING_SECONDS = 0.05  # for a file that is still open to be finished
@@ -31,22 +31,22 @@ _BY_POSITION = re.compile(r"\.git/(modules|worktrees)/")
 _MARKS_A_CHECKOUT = re.compile(r"(.*)/\.git(/config)?", re.DOTALL)
 
 
-class Refusal(NamedTuple):
+class Notice(NamedTuple):
     """A notice to a call: why a start-up file was not changed, or what was done about it."""
 
     path: str
     hint: str
 
 
-def moved_aside(path: str, reason: str, aside: str) -> Refusal:
-    return Refusal(path, f"{reason}, so it was moved to {aside!r}. If you trust it, move it back on the host")
+def moved_aside(path: str, reason: str, aside: str) -> Notice:
+    return Notice(path, f"{reason}, so it was moved to {aside!r}. If you trust it, move it back on the host")
 
 
-class _Fresh:
+class _FreshFile:
     """The state of a fresh start-up file, which is one that a call may have written."""
 
     def __init__(
-        self, accepted: Contents | None = None, *, was_users: bool = False, is_own: bool = False
+        self, accepted: FileContents | None = None, *, was_users: bool = False, is_own: bool = False
     ) -> None:
         self.accepted = accepted  # the last version that was harmless, or the user's
         self.was_users = was_users
@@ -73,17 +73,17 @@ class StartupFiles:
         self,
         history: History,
         is_watched: Callable[[str], bool],
-        is_suspect: Callable[[], bool],
-        report: Callable[[Refusal], None],
+        is_call_writing: Callable[[], bool],
+        report: Callable[[Notice], None],
     ) -> None:
         self._history = history
         self._is_watched = is_watched
-        self._is_suspect = is_suspect
+        self._is_call_writing = is_call_writing
         self._report = report
-        self._entries: dict[Key, Entry] = {}
-        self._users: dict[Key, float] = {}  # and until when, for one that is missing
-        self._fresh: dict[Key, _Fresh] = {}
-        self._removed: set[Key] = set()
+        self._entries: dict[EntryKey, Entry] = {}
+        self._users: dict[EntryKey, float] = {}  # and until when, for one that is missing
+        self._fresh: dict[EntryKey, _FreshFile] = {}
+        self._removed: set[EntryKey] = set()
 
     def note_removed(self, entry: Entry) -> None:
         """Note that an entry was removed or renamed, which only the user can do to a masked file."""
@@ -109,7 +109,11 @@ class StartupFiles:
 
     def update(self, entries: Iterable[Entry], *, complete: bool, are_users: bool = False) -> list[Entry]:
         """Sort all the start-up entries into the user's and the fresh. Returns the fresh that are new."""
-        before, now, is_suspect = self._entries, time.monotonic(), self._is_suspect() and not are_users
+        before, now, is_call_writing = (
+            self._entries,
+            time.monotonic(),
+            self._is_call_writing() and not are_users,
+        )
         present = {entry.seen.key: entry for entry in entries if not is_exempt(entry)}
         self._entries = present if complete else before | present
         new = []
@@ -122,13 +126,13 @@ class StartupFiles:
                     new.append(entry)
             elif self._users.get(key, 0) > now or self._is_in_a_masked_folder(entry):
                 self._users[key] = math.inf
-            elif not is_suspect:
+            elif not is_call_writing:
                 if own := _as_left_by_a_call(entry):
                     self._fresh[key] = own
                 else:
                     self._users[key] = math.inf
             else:
-                self._fresh[key] = _Fresh()
+                self._fresh[key] = _FreshFile()
                 new.append(entry)
         for key in self._users.keys() - self._entries.keys():
             if key in self._removed:
@@ -145,7 +149,7 @@ class StartupFiles:
             return False
         return self._users.get(folder.seen.key) == math.inf and self.needs_mask(folder)
 
-    def forget_the_missing(self) -> None:
+    def forget_missing(self) -> None:
         """Forget the user's files that are missing.
 
         It runs before a call starts, so that a file which the call makes under such a name is judged.
@@ -206,17 +210,17 @@ class StartupFiles:
                 raise
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, None):
                 hint = f"remove it on the host now: it could not be set aside ({error.strerror})"
-                self._report(Refusal(entry.path, hint))
+                self._report(Notice(entry.path, hint))
             return False  # it has moved, and an event will say so
 
-    def _judge(self, path: str, name: Name, is_last: bool) -> bool:
+    def _judge(self, path: str, name: NameInFolder, is_last: bool) -> bool:
         fresh, now = self._fresh[name.key], time.monotonic()
         if (found := name.status()) is None or stat.S_ISDIR(found.mode):
             return False
         is_open = name.is_being_written() if stat.S_ISREG(found.mode) else False
         contents = name.read()
         # Asked after the reading, since a call announces its writes before it makes them.
-        by_a_call = fresh.is_held or self._is_suspect()
+        by_a_call = fresh.is_held or self._is_call_writing()
         fresh.is_held = by_a_call and is_open is not False
         is_linked = found.links > 1  # it could be written by its other name, unseen
         if contents and fresh.accepted and contents.data == fresh.accepted.data and not is_linked:
@@ -244,7 +248,7 @@ class StartupFiles:
             if now < fresh.unfinished_since + _WRITING_SECONDS:
                 return False  # it was finished while we judged its start
         folders = {each.path for each in self._entries.values() if each.seen.is_folder}
-        with Name([path, *(each for each in ancestors(path) if each in folders)][-1]) as outermost:
+        with NameInFolder([path, *(each for each in ancestors(path) if each in folders)][-1]) as outermost:
             aside = name.set_aside(outermost)  # in such a folder, any name may be run
         fresh.is_held, fresh.is_own, fresh.unfinished_since = False, False, None
         self._report(moved_aside(path, objection, aside))
@@ -252,7 +256,7 @@ class StartupFiles:
             name.create(fresh.accepted)
         return True
 
-    def _objection(self, path: str, contents: Contents | None, before: Contents | None) -> str | None:
+    def _objection(self, path: str, contents: FileContents | None, before: FileContents | None) -> str | None:
         if contents is None:
             return "the host would act on it, and it cannot be checked"
         objection: str | None = "the host would follow this symlink to something that it runs"
@@ -262,7 +266,7 @@ class StartupFiles:
             return objection
         return None if not contents.is_link and self._is_a_copy(path, contents) else objection
 
-    def _is_a_copy(self, path: str, contents: Contents) -> bool:
+    def _is_a_copy(self, path: str, contents: FileContents) -> bool:
         """Whether one of the user's start-up files has the same name and contents."""
         name = os.path.basename(path)
         namesakes = (each for key, each in self._entries.items() if key[1] == name and key in self._users)
@@ -272,13 +276,13 @@ class StartupFiles:
             if each.path != path and each.scope.is_only_startup
         )
 
-    def _has_been_there(self, path: str, contents: Contents | None) -> bool:
+    def _has_been_there(self, path: str, contents: FileContents | None) -> bool:
         """Whether the user has had these contents at this path, in a commit or before a call stashed them."""
         if contents is None or (vetting.is_pointer(path) and not contents.is_link):
             return False
         return self._history.was_stashed(path, contents) or self._history.has_version(path, contents)
 
-    def remove(self, entry: Entry) -> Refusal | None:
+    def remove(self, entry: Entry) -> Notice | None:
         """Remove one of the user's start-up files for a call, if nothing is lost by that."""
         with _name_of(entry) as name:
             if entry.seen.is_folder:
@@ -287,14 +291,14 @@ class StartupFiles:
                 return None
             contents = name.read()
             if not contents or not self._can_go(entry, contents):
-                return Refusal(
+                return Notice(
                     entry.path, _on_the_host("it is in none of your commits, and the host acts on it")
                 )
             name.remove()
         self.release(entry, contents)
         return None
 
-    def _can_go(self, entry: Entry, contents: Contents) -> bool:
+    def _can_go(self, entry: Entry, contents: FileContents) -> bool:
         path, data = entry.path, contents.data
         if not contents.is_link and vetting.objection(path, data, None, self._is_watched) is None:
             return True
@@ -302,42 +306,42 @@ class StartupFiles:
             return True
         return self._history.stash(path, contents) or self._history.has_version(path, contents)
 
-    def release(self, entry: Entry, contents: Contents | None) -> None:
+    def release(self, entry: Entry, contents: FileContents | None) -> None:
         """Let a call write one of the user's start-up files.
 
         `contents` come back if its version is set aside.
         """
         self._users.pop(entry.seen.key, None)
-        self._fresh[entry.seen.key] = _Fresh(contents, was_users=True)
+        self._fresh[entry.seen.key] = _FreshFile(contents, was_users=True)
 
-    def check_replacement(self, path: str, source: str) -> tuple[Contents | None, Refusal | None]:
+    def check_replacement(self, path: str, source: str) -> tuple[FileContents | None, Notice | None]:
         """Read the file that a call would rename to `path`, and say why it may not, if so."""
         contents = files.read(source)
         objection = self._objection(path, contents, files.read(path))
         if objection is None or self._has_been_there(path, contents):
             return contents, None
-        return contents, Refusal(path, _on_the_host(objection))
+        return contents, Notice(path, _on_the_host(objection))
 
-    def replace(self, entry: Entry, source: str) -> Refusal | None:
-        """Rename `source` over one of the user's start-up files for a call, as Git does to save its settings."""
+    def replace(self, entry: Entry, source: str) -> Notice | None:
+        """Rename `source` over one of the user's start-up files for a call, as Git saves its settings."""
         contents, refusal = self.check_replacement(entry.path, source)
         if refusal or not contents:
             return refusal
-        with _name_of(entry) as name, Name(source) as old:
+        with _name_of(entry) as name, NameInFolder(source) as old:
             before = name.read()
             if not before or before.is_link or contents.is_link:
-                return Refusal(entry.path, _on_the_host(vetting.UNKNOWN))
+                return Notice(entry.path, _on_the_host(vetting.UNKNOWN))
             is_vetted = vetting.objection(entry.path, contents.data, before.data, self._is_watched) is None
             if not is_vetted and not self._can_go(entry, before):
-                return Refusal(entry.path, _on_the_host("your version of it is in none of your commits"))
+                return Notice(entry.path, _on_the_host("your version of it is in none of your commits"))
             name.overwrite(contents.data)
             old.remove()
         return None
 
 
-def _name_of(entry: Entry) -> Name:
+def _name_of(entry: Entry) -> NameInFolder:
     """Open the entry's folder. Raises FileNotFoundError if another folder has taken its place."""
-    if (name := Name(entry.path)).key != entry.seen.key:
+    if (name := NameInFolder(entry.path)).key != entry.seen.key:
         name.close()
         raise FileNotFoundError(errno.ENOENT, "its folder has moved")
     return name
@@ -347,10 +351,10 @@ def _on_the_host(reason: str) -> str:
     return f"{reason}. Make that change on the host"
 
 
-def _as_left_by_a_call(entry: Entry) -> _Fresh | None:
+def _as_left_by_a_call(entry: Entry) -> _FreshFile | None:
     """The state of a file that a call of an earlier sandbox made, if nobody has changed it since."""
     if not ledger.facts(entry.seen.identity):
         return None
     contents = None if entry.seen.is_folder else files.read(entry.path)
     is_own = ledger.has_contents(entry.seen.identity, "own", contents.data if contents else b"")
-    return _Fresh(contents, is_own=True) if is_own and (contents or entry.seen.is_folder) else None
+    return _FreshFile(contents, is_own=True) if is_own and (contents or entry.seen.is_folder) else None

@@ -16,9 +16,17 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from ...linux import inotify
 from ...linux.pathnames import ancestors, is_beneath, lineage, trace
 from ...linux.statx import status_of
-from ...policy.compiling.guards import Alias, Guards, Kind, Matches, Scope, leads_to_startup, startup_match
+from ...policy.compiling.guards import (
+    GuardKind,
+    Guards,
+    LinkTarget,
+    Matches,
+    Scope,
+    leads_to_startup,
+    startup_match,
+)
 from ...policy.language.model import Rule
-from .entries import NO_SCOPE, Entry, Link, Mark, Sighting
+from .entries import NO_SCOPE, Entry, EntryStatus, Link, Mark
 
 if TYPE_CHECKING:
     from ...wire.blueprint import Identity
@@ -35,7 +43,7 @@ _BATCH = 500  # names matched at once; a whole large folder would hold the inter
 
 EVERYWHERE = "/"
 _IN_A_REPOSITORY = frozenset({"HEAD", "objects", "refs", "commondir", "worktrees"})
-_STARTUP_LINK = Scope({}, {Kind.STARTUP: Rule("a symlink on the way to a start-up file")})
+_STARTUP_LINK = Scope({}, {GuardKind.STARTUP: Rule("a symlink on the way to a start-up file")})
 _serials = count()
 
 # How Git's configuration uses a path: it runs all beneath it, it runs that file, or it only passes through.
@@ -82,7 +90,7 @@ class Trees(NamedTuple):
     skipped: frozenset[str] = frozenset()  # these are walked elsewhere, but symlinks are followed into them
 
 
-class Walk:
+class TreeWalk:
     """One walk of the trees, kept up to date by its events."""
 
     def __init__(
@@ -148,7 +156,7 @@ class Walk:
             EVERYWHERE if entry.is_named_by_git or entry.symlink else entry.path for entry in entries
         )
 
-    def is_sound(self) -> bool:
+    def has_all_events(self) -> bool:
         """Whether no event has been lost, and no mount changed, since the walk began."""
         if any(at in self._above_trees or self.is_in_tree(at) for at in self._mounts.take()):
             self.watcher.lost = True
@@ -293,7 +301,7 @@ class Walk:
                     self._probes.setdefault(link, {})[step] = _probe(step)
         target = link.path if link.matches is None else link.steps[-1]
         tops = [target] if self.is_in_tree(target) else [at for at in self._roots if target in ancestors(at)]
-        via = None if link.matches is None else Alias(target, link.path, link.matches)
+        via = None if link.matches is None else LinkTarget(target, link.path, link.matches)
         for top in tops:
             if (found := lstat(top)) and not stat.S_ISLNK(found.st_mode):
                 scope = self._guards.scope_at(top, stat.S_ISDIR(found.st_mode), via)
@@ -431,20 +439,20 @@ class Walk:
         parent.adopt(entry)
 
     def _mark(self, entry: Entry, mark: Mark) -> None:
-        if look_again(entry):  # otherwise it is gone, and an event will say so
+        if refresh_status(entry):  # otherwise it is gone, and an event will say so
             self.marks[entry] = mark
             self.changed = True
             self.newly_hidden += [entry] * (mark == "hidden")
             self.note_touched([entry] * entry.scope.is_startup)
 
 
-def look_again(entry: Entry) -> bool:
+def refresh_status(entry: Entry) -> bool:
     """Note what is at a marked entry's path now. False if there is nothing."""
     folder, name = os.path.split(entry.path)
     if (above := status_of(folder)) and (found := status_of(entry.path)):
         key = above.identity, name
         serial = entry.seen.serial if hasattr(entry, "seen") else next(_serials)
-        entry.seen = Sighting(found.identity, key, serial, found.mode, found.size, found.modified)
+        entry.seen = EntryStatus(found.identity, key, serial, found.mode, found.size, found.modified)
         return True
     return False
 
