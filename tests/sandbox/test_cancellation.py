@@ -136,12 +136,10 @@ def test_p6_a_thread_does_not_outlive_its_call(run_async, opening, marker):
 def test_p6_nothing_runs_after_a_timeout(run_async, opening, marker):
     async def host():
         async with opening() as box:
-            for timeout in (0.2, 1, 5):  # until the tool has had the time to spread
-                with pytest.raises(cavetrio.LimitExceeded, match="cave_sandbox_timeout") as caught:
-                    await box.call("spread", {"marker": marker}, timeout=timeout)
-                assert running(marker) == []
-                if caught.value.result.stdout:
-                    break
+            await box.call("ping")  # so that none of the timeout goes on starting the template
+            with pytest.raises(cavetrio.LimitExceeded, match="cave_sandbox_timeout") as caught:
+                await box.call("spread", {"marker": marker}, timeout=3)
+            assert running(marker) == []
             assert caught.value.result.stdout == b"so far\n"
             assert (await box.call("ping")).value == "pong"
 
