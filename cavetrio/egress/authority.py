@@ -30,6 +30,8 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 class Authority:
+    """A signing key and its root certificate."""
+
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         # A name of its own, as a sandbox inside another trusts two of these.

@@ -24,7 +24,9 @@ def make_request(method: bytes, target: bytes, headers: Headers, version: bytes 
     return request
 
 
-class Channel:
+class HttpChannel:
+    """One side of an HTTP connection: h11's state, and the stream that it is read from and written to."""
+
     def __init__(self, role: type[h11.CLIENT | h11.SERVER], peer: Peer, stream: trio.abc.Stream) -> None:
         self.http = _connection(role)
         self.peer = peer

@@ -9,7 +9,7 @@ from . import limits
 from .credentials import Headers
 from .peer import CHUNK
 from .redact import Redactor
-from .refusal import Denial, Refusal
+from .refusal import PolicyRefusal, Refusal
 from .rules import tokens, without
 
 _GZIP, _ZLIB, _RAW = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS, -zlib.MAX_WBITS
@@ -82,7 +82,7 @@ class CompressedScrubber:
         """Turns to masking, and returns the body so far."""
         if self._has_passed_on:
             hint = "its compressed answer held a secret, too far in to be masked, and was broken off"
-            raise Denial(self._server, hint, kind="credential", status=502)
+            raise PolicyRefusal(self._server, hint, kind="credential", status=502)
         body, self._held = bytes(self._held), bytearray()
         self._inflater, self._unpacked = _Inflater(self._server), self._redactor.stream(whole_words=True)
         self._packer = zlib.compressobj(wbits=_format_of(body))
@@ -128,7 +128,7 @@ class _Inflater:
                 piece = self._member.decompress(data, CHUNK)
             except zlib.error:
                 hint = "its compressed answer is damaged, so it cannot be searched for secrets"
-                raise Denial(self._server, hint, kind="credential", status=502) from None
+                raise PolicyRefusal(self._server, hint, kind="credential", status=502) from None
             data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
             yield piece
 

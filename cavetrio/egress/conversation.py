@@ -10,14 +10,14 @@ import h11
 import trio
 
 from . import limits
-from .channel import Channel, make_request
+from .channel import HttpChannel, make_request
 from .credentials import holds_placeholder, inject, with_header
 from .dial import Route
-from .exchange import Exchange, Hangup, malformed
+from .exchange import Hangup, HttpExchange, malformed
 from .peer import Peer
 from .redact import cannot_be_hidden
-from .refusal import CONNECTION_ERRORS, Denial, Refusal
-from .rules import Site, Target, check_request, end_to_end, read_target, tokens
+from .refusal import CONNECTION_ERRORS, PolicyRefusal, Refusal
+from .rules import HttpSite, Target, check_request, end_to_end, read_target, tokens
 from .scrub import ask_uncompressed
 
 if TYPE_CHECKING:
@@ -30,20 +30,22 @@ _TOO_SHORT = (
 
 
 class Conversation:
+    """A client's HTTP connection, with the connection to the server that its last request went to."""
+
     def __init__(self, call: CallEgress, client: Peer, stream: trio.abc.Stream) -> None:
         self._call = call
-        self._client = Channel(h11.SERVER, client, stream)
+        self._client = HttpChannel(h11.SERVER, client, stream)
         self._method = b""
-        self._only_site: Site | None = None
+        self._only_site: HttpSite | None = None
         # Where the last request went.
-        self._site: Site | None = None
+        self._site: HttpSite | None = None
         self._route: Route | None = None
-        self._server: Channel | None = None
+        self._server: HttpChannel | None = None
         self._unused: Peer | None = None
 
     async def serve_site(self, route: Route, server: Peer) -> None:
         """Serves a connection that leads to one destination, to which `server` is connected."""
-        self._site = self._only_site = Site(route.host, route.port, self._client.is_tls)
+        self._site = self._only_site = HttpSite(route.host, route.port, self._client.is_tls)
         self._route, self._unused = route, server
         await self.serve()
 
@@ -99,7 +101,7 @@ class Conversation:
         redactor = self._call.redactor_for(route)
         outgoing = self._rewrite(request, target, route, redacted=redactor is not None)
         server = await self._connect(target, route)
-        exchange = Exchange(
+        exchange = HttpExchange(
             self._client, server, route, redactor, self._call.note_masking, self._is_tunnel(route)
         )
         await exchange.run(outgoing)
@@ -122,10 +124,12 @@ class Conversation:
             # Masking or refusing an answer that held it by chance would show the tool what it is.
             secrets = self._call.secrets
             if short := [each.name for each in credentials if cannot_be_hidden(secrets[each.name])]:
-                raise Denial(str(route), _TOO_SHORT % short[0], kind="credential")
+                raise PolicyRefusal(str(route), _TOO_SHORT % short[0], kind="credential")
             headers = inject(headers, credentials, secrets)
         elif sent := [each.name for each in credentials if holds_placeholder(headers, each)]:
-            raise Denial(str(route), f"{sent[0]} is sent only over TLS; use https://", kind="credential")
+            raise PolicyRefusal(
+                str(route), f"{sent[0]} is sent only over TLS; use https://", kind="credential"
+            )
         path = target.path
         if route.upstream and route.forwarded:
             path = f"http://{route}".encode() + path.removeprefix(b"*")
@@ -133,7 +137,7 @@ class Conversation:
                 headers.append((b"Proxy-Authorization", f"Basic {route.upstream.token}".encode()))
         return make_request(request.method, path, with_header(headers, b"Host", target.authority.encode()))
 
-    async def _connect(self, target: Target, route: Route) -> Channel:
+    async def _connect(self, target: Target, route: Route) -> HttpChannel:
         # A server with something to say between requests has hung up, or is out of step.
         if self._server and not any(self._server.http.trailing_data) and self._server.peer.is_quiet():
             return self._server
@@ -142,7 +146,7 @@ class Conversation:
             self._unused = await self._call.dialer.connect(route)
         peer = self._unused
         stream = await self._start_tls(peer, target, route) if target.site.tls else peer
-        self._server, self._unused = Channel(h11.CLIENT, peer, stream), None
+        self._server, self._unused = HttpChannel(h11.CLIENT, peer, stream), None
         return self._server
 
     async def _start_tls(self, peer: Peer, target: Target, route: Route) -> trio.abc.Stream:
@@ -160,7 +164,7 @@ class Conversation:
                     f"its certificate was not accepted ({cause.verify_message});"
                     " to trust a private CA, set SSL_CERT_FILE on the host"
                 )
-                raise Denial(str(route), hint, status=502) from None
+                raise PolicyRefusal(str(route), hint, status=502) from None
             return stream
         raise Refusal(504, f"the TLS handshake with {route} took more than {limits.CONNECT_TIME:g} seconds")
 

@@ -15,7 +15,7 @@ from ..policy.language.model import Destination
 from . import limits
 from .addresses import classify
 from .peer import Peer
-from .refusal import Denial, Refusal
+from .refusal import PolicyRefusal, Refusal
 from .upstream import UpstreamProxy, UpstreamSettings
 
 _HEAD_START = 0.25  # of one address over the next, so that a dead IPv6 route costs little
@@ -44,8 +44,8 @@ def limits_requests(entry: Destination) -> bool:
     return entry.methods is not None or entry.paths is not None
 
 
-def not_listed(host: str, port: int) -> Denial:
-    return Denial(format_authority(host, port), allow_hint(host, port))
+def not_listed(host: str, port: int) -> PolicyRefusal:
+    return PolicyRefusal(format_authority(host, port), allow_hint(host, port))
 
 
 def direct_route(host: str, port: int, entries: tuple[Destination, ...], addresses: Sequence[str]) -> Route:
@@ -63,7 +63,7 @@ def direct_route(host: str, port: int, entries: tuple[Destination, ...], address
         hint = f'network: {{allow: [{{host: "{host}", port: {port}, private: true}}]}}  # {cause}'
     else:
         hint = f"{cause}, where no name may lead; if that is meant, list the address and connect to that"
-    raise Denial(format_authority(host, port), hint)
+    raise PolicyRefusal(format_authority(host, port), hint)
 
 
 class Dialer:

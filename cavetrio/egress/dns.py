@@ -10,7 +10,7 @@ from ..policy.language.hosts import allow_hint, canonical_host, host_matches, is
 from ..policy.language.model import Destination
 from . import limits
 from .addresses import STAND_INS
-from .refusal import Denial
+from .refusal import PolicyRefusal
 
 _NO_ERROR, _FORMAT_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME, _NOT_IMPLEMENTED = range(5)
 _HEADER = struct.Struct("!6H")
@@ -25,7 +25,7 @@ _FIRST_STAND_IN = 256  # past the proxy's own address
 class StandIns:
     """One call's names, each with the address that was made up for it."""
 
-    def __init__(self, destinations: Sequence[Destination], report: Callable[[Denial], None]) -> None:
+    def __init__(self, destinations: Sequence[Destination], report: Callable[[PolicyRefusal], None]) -> None:
         self._destinations = destinations
         self._report = report
         self._addresses: dict[str, str] = {}
@@ -61,11 +61,13 @@ class StandIns:
         if is_address(host) or host.endswith(".arpa"):  # libraries make reverse look-ups unasked
             return _NO_SUCH_NAME, None
         if not any(host_matches(entry.host, host) for entry in self._destinations):
-            self._report(Denial(host, f"{allow_hint(host, 443)}  # with :PORT unless the port is 443"))
+            self._report(PolicyRefusal(host, f"{allow_hint(host, 443)}  # with :PORT unless the port is 443"))
             return _NO_SUCH_NAME, None
         if host not in self._addresses:
             if len(self.names) >= limits.NAMES:
-                self._report(Denial(host, f"one call may look up {limits.NAMES} names; split the work"))
+                self._report(
+                    PolicyRefusal(host, f"one call may look up {limits.NAMES} names; split the work")
+                )
                 return _SERVER_FAILURE, None
             address = str(STAND_INS[_FIRST_STAND_IN + len(self.names)])
             self._addresses[host], self.names[address] = address, host

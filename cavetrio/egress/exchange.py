@@ -10,7 +10,7 @@ import h11
 import trio
 
 from . import limits
-from .channel import Channel, make_request
+from .channel import HttpChannel, make_request
 from .credentials import Headers, with_header
 from .dial import Route
 from .peer import CHUNK
@@ -25,7 +25,7 @@ _CHUNKS_A_TURN = 64  # one read can hold thousands, and other calls must not wai
 
 
 class Hangup(Exception):
-    """The client is to be reset without an answer."""
+    """A failure for which the client is reset without an answer."""
 
 
 def malformed(error: h11.RemoteProtocolError) -> Refusal:
@@ -34,11 +34,13 @@ def malformed(error: h11.RemoteProtocolError) -> Refusal:
     return Refusal(error.error_status_hint, "the request is not valid HTTP/1.1")
 
 
-class Exchange:
+class HttpExchange:
+    """One request and its response, on their way between a client and a server."""
+
     def __init__(
         self,
-        client: Channel,
-        server: Channel,
+        client: HttpChannel,
+        server: HttpChannel,
         route: Route,
         redactor: Redactor | None,
         note_masking: Callable[[], None],
@@ -228,7 +230,7 @@ class Exchange:
         self._note_progress()
         return event
 
-    async def _carry_upgraded(self, source: Channel, sink: Channel, both: trio.CancelScope) -> None:
+    async def _carry_upgraded(self, source: HttpChannel, sink: HttpChannel, both: trio.CancelScope) -> None:
         scrubber = WebSocketScrubber(self._redactor) if self._redactor and source is self._server else None
         try:
             data = source.http.trailing_data[0] or await source.stream.receive_some(CHUNK)

@@ -13,7 +13,7 @@ _MOST_RECORDS = 128
 
 
 class Incomplete(Exception):
-    """More bytes are needed to tell."""
+    """A sign that more bytes are needed to tell."""
 
 
 def is_tls(opening: bytes) -> bool:

@@ -13,7 +13,7 @@ from .addresses import read_authority
 from .dial import Route
 from .hello import Incomplete, is_tls, server_name
 from .peer import Peer
-from .refusal import Denial, Refusal
+from .refusal import PolicyRefusal, Refusal
 
 _LONGEST_PREAMBLE = 64
 _PLAIN_CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n(?:[\w-]+:[\t -~]*\r\n)*\r\n")
@@ -89,7 +89,7 @@ async def check_hello(route: Route, client: Peer) -> None:
             if name is None or (host := canonical_host(name)) == route.host:
                 return
             hint = f"TLS names this host on a connection to {route}; connect to the host that it names"
-            raise Denial(format_authority(host, route.port), hint)
-    raise Denial(
+            raise PolicyRefusal(format_authority(host, route.port), hint)
+    raise PolicyRefusal(
         str(route), "the TLS hello is malformed, too long or too slow, so its server name is unknown"
     )

@@ -20,7 +20,7 @@ from .dns import StandIns
 from .hello import ACCESS_DENIED_ALERT
 from .peer import Peer
 from .redact import Redactor, cannot_be_hidden
-from .refusal import CONNECTION_ERRORS, Denial, Refusal
+from .refusal import CONNECTION_ERRORS, PolicyRefusal, Refusal
 from .relay import relay
 from .trust import Trust
 from .upstream import UpstreamSettings
@@ -108,7 +108,7 @@ class CallEgress:
         try:
             if self._connections > limits.CONNECTIONS:
                 hint = f"one call may hold {limits.CONNECTIONS} connections at once; close or reuse some"
-                raise Denial("a further connection", hint)
+                raise PolicyRefusal("a further connection", hint)
             await self._serve(client)
         except Refusal as refusal:
             self.report(refusal)
@@ -186,7 +186,7 @@ class CallEgress:
             await stream.do_handshake()
         except CONNECTION_ERRORS:
             hint = "the client broke off TLS with the proxy; it must trust $SSL_CERT_FILE and allow HTTP/1.1"
-            raise Denial(str(route), hint) from None
+            raise PolicyRefusal(str(route), hint) from None
 
     async def _admit(self, route: Route, client: Peer) -> bool:
         """Waits for the client's first bytes. False if they are a TLS hello for another host."""
@@ -223,5 +223,5 @@ class CallEgress:
         return self._redactors[token] if self._redactors[token].forms else None
 
     def report(self, refusal: Refusal) -> None:
-        if isinstance(refusal, Denial):
+        if isinstance(refusal, PolicyRefusal):
             self._on_denial(refusal.kind, refusal.target, refusal.hint)

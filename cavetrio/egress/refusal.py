@@ -12,7 +12,7 @@ CONNECTION_ERRORS = (OSError, trio.BrokenResourceError)
 
 
 class Refusal(Exception):
-    """An HTTP client is told `status` and the message; any other client is reset.
+    """A reason to go no further. An HTTP client is told `status` and the message; any other is reset.
 
     The message never quotes what a server sent, which may hold a secret.
     """
@@ -32,7 +32,7 @@ class Refusal(Exception):
             await client.send_all(head if method == b"HEAD" else head + text + b"\n")
 
 
-class Denial(Refusal):
+class PolicyRefusal(Refusal):
     """A refusal that is the sandbox's own decision, and so shows in the call's result."""
 
     def __init__(self, target: str, hint: str, *, kind: str = "network", status: int = 403) -> None:

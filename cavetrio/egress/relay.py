@@ -19,7 +19,7 @@ _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
 class _SinkGone(Exception):
-    """A write failed. What that side sent before may still be waiting to be read."""
+    """A failed write. What that side sent before may still be waiting to be read."""
 
 
 async def relay(

@@ -16,7 +16,7 @@ from ..policy.language.hosts import decode_path, format_authority, path_matches
 from ..policy.language.model import Destination
 from .addresses import read_authority
 from .credentials import Headers
-from .refusal import Denial, Refusal
+from .refusal import PolicyRefusal, Refusal
 
 _URL = re.compile(r"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _HOP_BY_HOP = {
@@ -36,7 +36,7 @@ _PATH_OVERRIDES = {b"x-original-url", b"x-rewrite-url"}
 
 
 @attrs.frozen
-class Site:
+class HttpSite:
     """What a connection to a server is for."""
 
     host: str
@@ -46,12 +46,14 @@ class Site:
 
 @attrs.frozen
 class Target:
-    site: Site
+    """Where one request goes."""
+
+    site: HttpSite
     authority: str  # as the client spelt it, which a signature may cover
     path: bytes  # with the query, as the client wrote it
 
 
-def read_target(request: h11.Request, site: Site | None) -> Target:
+def read_target(request: h11.Request, site: HttpSite | None) -> Target:
     """Where a request goes. `site` is where its connection leads; None if it was made to the proxy."""
     if {name for name, _ in request.headers} >= _FRAMING:
         raise Refusal(400, "the request has both Content-Length and Transfer-Encoding")
@@ -59,7 +61,7 @@ def read_target(request: h11.Request, site: Site | None) -> Target:
     claims = [value.decode("ascii", "replace") for name, value in request.headers if name == b"host"]
     if url := _URL.fullmatch(path):
         tls = url[1].lower() == "https"
-        site = site or Site(*read_authority(url[2], 443 if tls else 80), tls)
+        site = site or HttpSite(*read_authority(url[2], 443 if tls else 80), tls)
         claims.append(url[2])
         path = url[3] if url[3].startswith("/") else f"/{url[3]}"
     if site is None:
@@ -70,7 +72,7 @@ def read_target(request: h11.Request, site: Site | None) -> Target:
     for claim in claims:
         if (named := read_authority(claim, site.port)) != (site.host, site.port):
             hint = f"the request names this host on a connection to {authority}; connect to the host it names"
-            raise Denial(format_authority(*named), hint)
+            raise PolicyRefusal(format_authority(*named), hint)
     return Target(site, claims[0] if claims else authority, path.encode("latin-1"))
 
 
@@ -93,7 +95,7 @@ def check_request(entries: Sequence[Destination], request: h11.Request, target: 
     else:
         rule = f'host: "{site.host}", port: {site.port}, methods: {json.dumps(sorted(methods))}'
         hint = f"network: {{allow: [{{{rule}, paths: {json.dumps([path])}}}]}}"
-    raise Denial(f"{request.method.decode()} {format_authority(site.host, site.port)}{path}", hint)
+    raise PolicyRefusal(f"{request.method.decode()} {format_authority(site.host, site.port)}{path}", hint)
 
 
 def check_trailers(end: h11.EndOfMessage) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from .compressed import CompressedScrubber
 from .credentials import Headers, with_header
 from .redact import Redactor
-from .refusal import Denial, Refusal
+from .refusal import PolicyRefusal, Refusal
 from .rules import tokens, without
 
 _FINAL, _EXTENSION_BITS, _OPCODE, _CONTROL, _MASKED = 0x80, 0x70, 0x0F, 0x08, 0x80
@@ -28,7 +28,7 @@ def scrubber_for(headers: Headers, redactor: Redactor, server: str) -> PlainScru
     codings = [coding for coding in tokens(headers, b"content-encoding") if coding != b"identity"]
     if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
         hint = "its answer has a coding other than gzip or deflate, so it cannot be searched for secrets"
-        raise Denial(server, hint, kind="credential", status=502)
+        raise PolicyRefusal(server, hint, kind="credential", status=502)
     return CompressedScrubber(headers, redactor, server) if codings else PlainScrubber(headers, redactor)
 
 

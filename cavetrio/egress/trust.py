@@ -18,7 +18,10 @@ _MOST_CONTEXTS = 256
 
 
 class Trust:
-    """Making one reads files and, with `intercepts`, makes keys: do it on a thread."""
+    """One plan's trusted roots and TLS contexts.
+
+    Making one reads files and, with `intercepts`, makes keys: do it on a thread.
+    """
 
     def __init__(self, environment: Mapping[str, str], *, intercepts: bool) -> None:
         own_roots = environment.get("SSL_CERT_FILE")

@@ -14,11 +14,13 @@ import attrs
 from ..policy.language.hosts import format_authority, is_address, parse_authority
 from . import limits
 from .peer import Peer
-from .refusal import Denial, Refusal
+from .refusal import PolicyRefusal, Refusal
 
 
 @attrs.frozen
 class UpstreamProxy:
+    """A proxy through which the host itself reaches the network."""
+
     host: str
     port: int
     token: str | None = attrs.field(repr=False)  # user:password, in base64
@@ -36,12 +38,14 @@ class UpstreamProxy:
         peer.unread = peer.unread[end.end() :]
 
 
-def refused_by_upstream(target: str, status: str) -> Denial:
+def refused_by_upstream(target: str, status: str) -> PolicyRefusal:
     hint = f"the upstream proxy answered {status}; check the host's HTTPS_PROXY, HTTP_PROXY and NO_PROXY"
-    return Denial(target, hint, status=502)
+    return PolicyRefusal(target, hint, status=502)
 
 
 class UpstreamSettings:
+    """The host's HTTP_PROXY, HTTPS_PROXY and NO_PROXY."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._urls = {name: _setting(environment, name) for name in ("HTTP_PROXY", "HTTPS_PROXY")}
         self._exempt_networks: list[IPv4Network | IPv6Network] = []
@@ -64,7 +68,7 @@ class UpstreamSettings:
             return _parse_url(url)
         except ValueError:
             hint = f"the host's {name} must have the form http://[USER:PASSWORD@]HOST[:PORT]"
-            raise Denial(format_authority(host, port), hint, status=502) from None
+            raise PolicyRefusal(format_authority(host, port), hint, status=502) from None
 
     def _is_exempt(self, host: str, port: int) -> bool:
         if is_address(host) and any(ip_address(host) in network for network in self._exempt_networks):

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from cavetrio.egress import limits
-from cavetrio.egress.channel import Channel
+from cavetrio.egress.channel import HttpChannel
 from cavetrio.egress.peer import Peer
 from tests.egress.harness import BROKEN, Site, ask, echo, named, read_all, read_message, read_until, replying
 
@@ -146,7 +146,7 @@ async def test_a_connection_whose_request_was_not_all_sent_is_not_used_again():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         peer = Peer(ours)
-        server = Channel(h11.CLIENT, peer, peer)
+        server = HttpChannel(h11.CLIENT, peer, peer)
         request = h11.Request(
             method="PUT", target="/", headers=[("Host", "a"), ("Content-Length", "4000000")]
         )

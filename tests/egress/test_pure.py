@@ -26,8 +26,8 @@ from cavetrio.egress.dial import direct_route
 from cavetrio.egress.hello import Incomplete, server_name
 from cavetrio.egress.ranges import Window
 from cavetrio.egress.redact import cannot_be_hidden, is_short
-from cavetrio.egress.refusal import Denial, Refusal
-from cavetrio.egress.rules import Site, check_request, read_target
+from cavetrio.egress.refusal import PolicyRefusal, Refusal
+from cavetrio.egress.rules import HttpSite, check_request, read_target
 from cavetrio.egress.scrub import WebSocketScrubber
 from cavetrio.egress.upstream import UpstreamSettings
 from cavetrio.errors import CallRefused, IsolationError
@@ -55,7 +55,7 @@ def test_address_classes(kind, private):
         if kind == "public" or (private and kind in ("private", "loopback")):
             assert direct_route("a.test", 443, entries, [address]).addresses == (address,)
         else:
-            with pytest.raises(Denial, match=kind):
+            with pytest.raises(PolicyRefusal, match=kind):
                 direct_route("a.test", 443, entries, [address])
 
 
@@ -88,7 +88,7 @@ def allows(pattern, path, *headers):
     request = h11.Request(method="GET", target=path, headers=[("Host", "a.test"), *headers])
     entry = Destination("a.test", methods=("GET",), paths=(pattern,))
     try:
-        check_request([entry], request, read_target(request, Site("a.test", 443, True)))
+        check_request([entry], request, read_target(request, HttpSite("a.test", 443, True)))
     except Refusal:
         return False
     return True

@@ -11,7 +11,7 @@ import trio
 
 from cavetrio.egress import Redactor, limits
 from cavetrio.egress.compressed import CompressedScrubber
-from cavetrio.egress.refusal import Denial
+from cavetrio.egress.refusal import PolicyRefusal
 from cavetrio.policy.language.model import Credential
 from tests.egress.harness import SECRET, Call, Site, ask, named, read_all, read_message, read_until, replying
 
@@ -245,7 +245,7 @@ def test_a_live_compressed_stream_passes_event_by_event_but_no_part_of_a_secret_
 
     assert zlib.decompressobj().decompress(send(b"data: one\n\n")) == b"data: one\n\n"
     assert send(b"data: " + RAW[:9]) == b""
-    with pytest.raises(Denial):
+    with pytest.raises(PolicyRefusal):
         send(RAW[9:])
 
 
