@@ -20,7 +20,7 @@ from .running import (
     wait_readable,
     wait_writable,
 )
-from .threads import ThreadEvent, in_thread, lend_interpreter
+from .threads import ThreadEvent, in_limited_thread, in_thread, lend_interpreter
 from .types import CancelScope, Event, Loop, Nursery
 from .waiting import Semaphore, WaitQueue
 
@@ -37,6 +37,7 @@ __all__ = [
     "checkpoint_if_cancelled",
     "current_loop",
     "current_time",
+    "in_limited_thread",
     "in_thread",
     "is_trio",
     "lend_interpreter",

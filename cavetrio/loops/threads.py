@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from .running import cancel_scope, checkpoint_if_cancelled, current_loop, move_on_after, new_event
+from .waiting import Semaphore
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -80,13 +81,32 @@ async def in_thread(
     Once it has started, a cancellation waits for it unless `abandon_on_cancel` says otherwise.
     """
     await checkpoint_if_cancelled()
+    return await _call_in_thread(lambda: function(*arguments), abandon_on_cancel)
+
+
+async def in_limited_thread(places: Semaphore, function: Callable[[], T]) -> T:
+    """`in_thread`, once it has a place. A cancellation abandons the thread, which keeps its place."""
+    await checkpoint_if_cancelled()
+    loop = current_loop()
+
+    def call_and_release() -> T:
+        try:
+            return function()
+        finally:
+            loop.call_soon(places.release)
+
+    await places.acquire()
+    return await _call_in_thread(call_and_release, abandon_on_cancel=True)
+
+
+async def _call_in_thread(function: Callable[[], T], abandon_on_cancel: bool) -> T:
     done = ThreadEvent()
     values: list[T] = []
     errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            values.append(function(*arguments))
+            values.append(function())
         except BaseException as error:
             errors.append(error)
         done.set()
@@ -95,7 +115,7 @@ async def in_thread(
     try:
         thread.start()
     except RuntimeError:
-        return function(*arguments)  # the machine has no room for a thread, and a stall beats a failure
+        return function()  # the machine has no room for a thread, and a stall beats a failure
     with cancel_scope(shield=not abandon_on_cancel):
         await done.wait()
     thread.join()

@@ -27,7 +27,7 @@ class WaitQueue:
             raise
 
     def wake_one(self) -> None:
-        if first := next(iter(self._sleepers), None):
+        if (first := next(iter(self._sleepers), None)) is not None:
             del self._sleepers[first]
             first.set()
 

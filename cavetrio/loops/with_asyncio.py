@@ -23,7 +23,11 @@ on_native_cancel: ContextVar[Callable[[], object]] = ContextVar("on_native_cance
 
 cancel_scope = anyio.CancelScope
 open_nursery = anyio.create_task_group
-notify_closing = anyio.notify_closing
+
+# Not anyio's waits: one that ends unregisters its descriptor's number, even if that was closed meanwhile and
+# another task now waits for a new descriptor of the same number. That task would never wake.
+_Watch = tuple[asyncio.AbstractEventLoop, int, bool]  # the loop, the descriptor, and whether for writing
+_waiters: dict[_Watch, asyncio.Future[bool]] = {}
 
 
 class _AsyncioLoop:
@@ -69,27 +73,65 @@ def checkpoint_if_cancelled() -> Awaitable[None]:
 
 
 def wait_readable(source: int | HasDescriptor) -> Awaitable[None]:
-    return _outlast(anyio.wait_readable, source)
+    return _outlast(_wait_ready, source, False)
 
 
 def wait_writable(sink: int | HasDescriptor) -> Awaitable[None]:
-    return _outlast(anyio.wait_writable, sink)
+    return _outlast(_wait_ready, sink, True)
+
+
+def notify_closing(descriptor: int | HasDescriptor) -> None:
+    for writing in (False, True):
+        _end_watch((asyncio.get_running_loop(), _number(descriptor), writing), False)
+
+
+def _number(descriptor: int | HasDescriptor) -> int:
+    return descriptor if isinstance(descriptor, int) else descriptor.fileno()
+
+
+async def _wait_ready(descriptor: int | HasDescriptor, writing: bool) -> None:
+    loop, number = asyncio.get_running_loop(), _number(descriptor)
+    watch = loop, number, writing
+    if number < 0:
+        raise OSError(errno.EBADF, "the descriptor is closed")
+    if watch in _waiters and not _waiters[watch].done():
+        raise OSError(errno.EBUSY, "another task waits for this descriptor")
+    (loop.add_writer if writing else loop.add_reader)(number, _end_watch, watch, True)
+    waiter = _waiters[watch] = loop.create_future()
+    try:
+        is_ready = await waiter
+    finally:
+        if _waiters.get(watch) is waiter:
+            _end_watch(watch, False)
+    if not is_ready:
+        raise OSError(errno.EBADF, "another task closed this descriptor")
+
+
+def _end_watch(watch: _Watch, is_ready: bool) -> None:
+    if (waiter := _waiters.pop(watch, None)) is not None:
+        loop, number, writing = watch
+        (loop.remove_writer if writing else loop.remove_reader)(number)
+        if not waiter.done():
+            waiter.set_result(is_ready)
 
 
 async def _outlast(wait: Callable[..., Awaitable[object]], *arguments: object) -> None:
+    task = asyncio.current_task()
+    assert task is not None
     while True:
+        earlier = task.cancelling()
         try:
             await wait(*arguments)
-        except anyio.ClosedResourceError as error:
-            raise OSError(errno.EBADF, str(error)) from None
-        except anyio.BusyResourceError as error:
-            raise OSError(errno.EBUSY, str(error)) from None
-        except asyncio.CancelledError as error:
-            is_from_a_scope = error.args and anyio.current_effective_deadline() == -math.inf
-            if is_from_a_scope or not (report := on_native_cancel.get(None)):
-                raise
-            report()
-            if task := asyncio.current_task():
-                task.uncancel()  # or anyio would no longer let its scopes catch their own
-        else:
             return
+        except asyncio.CancelledError as error:
+            if not (report := on_native_cancel.get(None)):
+                raise
+            is_from_a_scope = "cancel scope" in str(error) and anyio.current_effective_deadline() == -math.inf
+            # Requests that come before the task next runs share one error, and at most one is a scope's.
+            native_requests = max(task.cancelling() - earlier, 1) - is_from_a_scope
+            for _ in range(native_requests):
+                task.uncancel()  # or anyio would no longer let its scopes catch their own
+            if native_requests:
+                report()
+            if is_from_a_scope:
+                raise
