@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
 import h11
-import trio
 
 from . import limits
 from .credentials import Headers
 from .peer import Peer
+
+if TYPE_CHECKING:
+    from .tls import TlsPeer
 
 _UNFINISHED_LINE = re.compile(rb"[!-~][^\n]*")
 _PATH_AND_QUERY = re.compile(rb"[!-~]+ (?P<target>(?:(?i:https?)://[!-.0->@-~]*)?[/?][!-~\x80-\xff]*) ")
@@ -27,18 +30,19 @@ def make_request(method: bytes, target: bytes, headers: Headers, version: bytes 
 class HttpChannel:
     """One side of an HTTP connection: h11's state, and the stream that it is read from and written to."""
 
-    def __init__(self, role: type[h11.CLIENT | h11.SERVER], peer: Peer, stream: trio.abc.Stream) -> None:
+    def __init__(self, role: type[h11.CLIENT | h11.SERVER], peer: Peer, tls: TlsPeer | None = None) -> None:
         self.http = _connection(role)
         self.peer = peer
-        self.stream = stream
-        self.is_tls = stream is not peer
+        self.tls = tls
+        self.stream = tls or peer
+        self.is_tls = tls is not None
         self.is_reused = False
         self.may_be_cut_short = False  # the last body that was sent
 
     async def read(self) -> bool:
         # h11 limits only an unfinished head, so a read must not be able to finish one that is too long.
         data = await self.stream.receive_some(limits.HEAD_BYTES - len(self.http.trailing_data[0]))
-        self.http.receive_data(bytes(data))
+        self.http.receive_data(data)
         return bool(data)
 
     async def next_event(self) -> object:

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import h11
-import trio
 
+from .. import loops
 from . import limits
+from .call_secrets import CallSecrets
 from .channel import HttpChannel, make_request
 from .credentials import holds_placeholder, inject, with_header
-from .dial import Route
+from .dial import Dialer, Route
 from .exchange import Hangup, HttpExchange, malformed
 from .peer import Peer
 from .redact import cannot_be_hidden
-from .refusal import CONNECTION_ERRORS, PolicyRefusal, Refusal
+from .refusal import PolicyRefusal, Refusal
 from .rules import HttpSite, Target, check_request, end_to_end, read_target, tokens
 from .scrub import ask_uncompressed
+from .trust import Trust
 
 if TYPE_CHECKING:
-    from .proxy import CallEgress
+    from .tls import TlsPeer
 
 _TOO_SHORT = (
     "%s is too short to hide, so it is not sent; use 8 characters or more (16 for a plain word or number),"
@@ -32,9 +35,20 @@ _TOO_SHORT = (
 class Conversation:
     """A client's HTTP connection, with the connection to the server that its last request went to."""
 
-    def __init__(self, call: CallEgress, client: Peer, stream: trio.abc.Stream) -> None:
-        self._call = call
-        self._client = HttpChannel(h11.SERVER, client, stream)
+    def __init__(
+        self,
+        client: Peer,
+        tls: TlsPeer | None,
+        dialer: Dialer,
+        trust: Trust,
+        secrets: CallSecrets,
+        report: Callable[[Refusal], None],
+    ) -> None:
+        self._dialer = dialer
+        self._trust = trust
+        self._secrets = secrets
+        self._report = report
+        self._client = HttpChannel(h11.SERVER, client, tls)
         self._method = b""
         self._only_site: HttpSite | None = None
         # Where the last request went.
@@ -75,11 +89,11 @@ class Conversation:
         client = self._client
         self._method = b""
         if not any(client.http.trailing_data):
-            with trio.move_on_after(limits.STALL_TIME) as idle:
+            with loops.move_on_after(limits.STALL_TIME) as idle:
                 await client.read()
             if idle.cancelled_caught:
                 return None
-        with trio.move_on_after(limits.HEAD_TIME):
+        with loops.move_on_after(limits.HEAD_TIME):
             try:
                 request = await client.next_request()
             except h11.RemoteProtocolError as error:
@@ -93,16 +107,16 @@ class Conversation:
         site = target.site
         if self._route is None or site != self._site:
             self._drop_server()
-            self._route = await self._call.dialer.route(site.host, site.port, plain_http=not site.tls)
+            self._route = await self._dialer.route(site.host, site.port, plain_http=not site.tls)
             self._site = site
         route = self._route
         if route.is_limited:
             check_request(route.entries, request, target)
-        redactor = self._call.redactor_for(route)
+        redactor = self._secrets.redactor_for(route)
         outgoing = self._rewrite(request, target, route, redacted=redactor is not None)
         server = await self._connect(target, route)
         exchange = HttpExchange(
-            self._client, server, route, redactor, self._call.note_masking, self._is_tunnel(route)
+            self._client, server, route, redactor, self._secrets.note_masking, self._is_tunnel(route)
         )
         await exchange.run(outgoing)
         if not server.start_next():
@@ -119,10 +133,10 @@ class Conversation:
         headers = end_to_end(headers, upgrade=upgrade, tunnelled=self._is_tunnel(route))
         if redacted:
             headers = ask_uncompressed(headers)
-        credentials = self._call.credentials_for(route.host)
+        credentials = self._secrets.credentials_for(route.host)
         if target.site.tls:
             # Masking or refusing an answer that held it by chance would show the tool what it is.
-            secrets = self._call.secrets
+            secrets = self._secrets.values
             if short := [each.name for each in credentials if cannot_be_hidden(secrets[each.name])]:
                 raise PolicyRefusal(str(route), _TOO_SHORT % short[0], kind="credential")
             headers = inject(headers, credentials, secrets)
@@ -143,42 +157,42 @@ class Conversation:
             return self._server
         if not (self._unused and self._unused.is_quiet()):
             self._drop_server()
-            self._unused = await self._call.dialer.connect(route)
+            self._unused = await self._dialer.connect(route)
         peer = self._unused
-        stream = await self._start_tls(peer, target, route) if target.site.tls else peer
-        self._server, self._unused = HttpChannel(h11.CLIENT, peer, stream), None
+        tls = await self._start_tls(peer, target, route) if target.site.tls else None
+        self._server, self._unused = HttpChannel(h11.CLIENT, peer, tls), None
         return self._server
 
-    async def _start_tls(self, peer: Peer, target: Target, route: Route) -> trio.abc.Stream:
+    async def _start_tls(self, peer: Peer, target: Target, route: Route) -> TlsPeer:
+        from .tls import TlsPeer  # under trio nothing else needs anyio
+
         # localhost is the one name whose canonical form is an address.
         name = "localhost" if target.authority.lower().partition(":")[0] == "localhost" else route.host
-        context = await self._call.trust.verifying_context()
-        stream = trio.SSLStream(peer, context, server_hostname=name, https_compatible=True)
-        with trio.move_on_after(limits.CONNECT_TIME):
+        context = await self._trust.verifying_context()
+        with loops.move_on_after(limits.CONNECT_TIME):
             try:
-                await stream.do_handshake()
-            except CONNECTION_ERRORS as error:
-                if not isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                return await TlsPeer.connect(peer, context, name)
+            except OSError as error:
+                if not isinstance(error, ssl.SSLCertVerificationError):
                     raise Refusal(502, f"the TLS handshake with {route} failed") from None
                 hint = (
-                    f"its certificate was not accepted ({cause.verify_message});"
+                    f"its certificate was not accepted ({error.verify_message});"
                     " to trust a private CA, set SSL_CERT_FILE on the host"
                 )
                 raise PolicyRefusal(str(route), hint, status=502) from None
-            return stream
         raise Refusal(504, f"the TLS handshake with {route} took more than {limits.CONNECT_TIME:g} seconds")
 
     async def _refuse(self, refusal: Refusal) -> None:
-        self._call.report(refusal)
+        self._report(refusal)
         if self._client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             raise Hangup
-        await refusal.answer(self._client.stream, self._method)
+        await refusal.answer(self._client.stream.send_all, self._method)
 
     async def _finish(self) -> None:
         # TLS's goodbye tells a body that ends with the connection from one that was cut short.
-        if isinstance(stream := self._client.stream, trio.SSLStream) and not self._client.may_be_cut_short:
-            with trio.move_on_after(limits.LINGER_TIME), suppress(*CONNECTION_ERRORS):
-                await stream.unwrap()
+        if self._client.tls and not self._client.may_be_cut_short:
+            with loops.move_on_after(limits.LINGER_TIME), suppress(OSError):
+                await self._client.tls.say_goodbye()
         await self._client.peer.aclose()
 
     def _drop_server(self) -> None:

@@ -8,14 +8,15 @@ import socket
 from collections.abc import Callable, Sequence
 
 import attrs
-import trio
 
+from .. import loops
 from ..policy.language.hosts import allow_hint, find_destinations, format_authority, is_address
 from ..policy.language.model import Destination
 from . import limits
 from .addresses import classify
 from .peer import Peer
 from .refusal import PolicyRefusal, Refusal
+from .rules import limits_requests
 from .upstream import UpstreamProxy, UpstreamSettings
 
 _HEAD_START = 0.25  # of one address over the next, so that a dead IPv6 route costs little
@@ -38,10 +39,6 @@ class Route:
     @property
     def is_limited(self) -> bool:
         return all(map(limits_requests, self.entries))
-
-
-def limits_requests(entry: Destination) -> bool:
-    return entry.methods is not None or entry.paths is not None
 
 
 def not_listed(host: str, port: int) -> PolicyRefusal:
@@ -78,7 +75,7 @@ class Dialer:
         self._destinations = destinations
         self._upstream = upstream
         self._on_connection = on_connection
-        self._lookups = trio.Semaphore(limits.LOOKUPS)
+        self._lookups = loops.Semaphore(limits.LOOKUPS)
         self._resolved: dict[str, tuple[float, tuple[str, ...]]] = {}
 
     async def route(self, host: str, port: int, *, plain_http: bool) -> Route:
@@ -105,7 +102,7 @@ class Dialer:
     async def connect(self, route: Route) -> Peer:
         upstream = route.upstream
         whom = f"the upstream proxy for {route}" if upstream else str(route)
-        with trio.move_on_after(limits.CONNECT_TIME):
+        with loops.move_on_after(limits.CONNECT_TIME):
             try:
                 if upstream:
                     peer = await self._through(upstream, route)
@@ -135,20 +132,17 @@ class Dialer:
         # The time starts after the wait, or a crowd of look-ups would send a name upstream unchecked.
         async with self._lookups:
             expiry, addresses = self._resolved.get(host, (-math.inf, ()))
-            if trio.current_time() < expiry:
+            if loops.current_time() < expiry:
                 return addresses
             addresses = ()
-            with trio.move_on_after(patience):
+            with loops.move_on_after(patience):
                 try:
-                    # A thread that is given up on keeps its place, so it must not have one of the host's 40.
-                    addresses = await trio.to_thread.run_sync(
-                        look_up, host, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-                    )
+                    addresses = await loops.in_thread(look_up, host, abandon_on_cancel=True)
                 except OSError:
                     return ()  # and ask again next time, as a client that retries expects
             if len(self._resolved) >= limits.NAMES:
                 self._resolved.clear()
-            self._resolved[host] = trio.current_time() + limits.LOOKUP_LIFETIME, addresses
+            self._resolved[host] = loops.current_time() + limits.LOOKUP_LIFETIME, addresses
             return addresses
 
 
@@ -164,7 +158,7 @@ async def _connect_first(addresses: Sequence[str], port: int) -> Peer:
     connected: list[Peer] = []
     failure = OSError()
 
-    async def attempt(address: str, failed: trio.Event) -> None:
+    async def attempt(address: str, failed: loops.Event) -> None:
         nonlocal failure
         try:
             connected.append(await Peer.connect(address, port))
@@ -174,11 +168,11 @@ async def _connect_first(addresses: Sequence[str], port: int) -> Peer:
             failed.set()
 
     try:
-        async with trio.open_nursery() as nursery:
+        async with loops.open_nursery() as nursery:
             for address in addresses:
-                failed = trio.Event()
+                failed = loops.new_event()
                 nursery.start_soon(attempt, address, failed)
-                with trio.move_on_after(_HEAD_START):
+                with loops.move_on_after(_HEAD_START):
                     await failed.wait()
         if not connected:
             raise failure

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import islice
 
 import h11
-import trio
 
+from .. import loops
 from . import limits
 from .channel import HttpChannel, make_request
 from .credentials import Headers, with_header
@@ -16,12 +16,12 @@ from .dial import Route
 from .peer import CHUNK
 from .ranges import Window
 from .redact import Redactor
-from .refusal import CONNECTION_ERRORS, Refusal
+from .refusal import Refusal
 from .rules import check_trailers, end_to_end, without
 from .scrub import WebSocketScrubber, scrub_headers, scrubber_for
 from .upstream import refused_by_upstream
 
-_CHUNKS_A_TURN = 64  # one read can hold thousands, and other calls must not wait for them all
+_CHUNKS_A_STEP = 32  # one read can hold thousands, and other calls must not wait for them all
 
 
 class Hangup(Exception):
@@ -53,7 +53,7 @@ class HttpExchange:
         self._route = route
         self._redactor = redactor
         self._window: Window | None = None
-        self._scope = trio.CancelScope()
+        self._scope = loops.cancel_scope()
         self._failure: Exception | None = Refusal(
             504, f"neither the client nor {route} sent anything for {limits.STALL_TIME:g} seconds"
         )
@@ -64,20 +64,20 @@ class HttpExchange:
             request = make_request(request.method, request.target, self._window.headers)
         self._note_progress()
         with self._scope:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._until_failure, lambda: self._upload(request))
+            async with loops.open_nursery() as nursery:
                 nursery.start_soon(self._until_failure, self._download)
+                await self._until_failure(lambda: self._upload(request))
         if self._failure:
             raise self._failure
         if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
-            async with trio.open_nursery() as nursery:
+            async with loops.open_nursery() as nursery:
                 nursery.start_soon(self._carry_upgraded, self._client, self._server, nursery.cancel_scope)
-                nursery.start_soon(self._carry_upgraded, self._server, self._client, nursery.cancel_scope)
+                await self._carry_upgraded(self._server, self._client, nursery.cancel_scope)
             if self._failure:
                 raise self._failure
 
     def _note_progress(self) -> None:
-        self._scope.deadline = trio.current_time() + limits.STALL_TIME
+        self._scope.deadline = loops.current_time() + limits.STALL_TIME
 
     def _end(self, failure: Exception | None) -> None:
         if not self._scope.cancel_called:
@@ -89,21 +89,21 @@ class HttpExchange:
             await half()
         except Refusal as refusal:
             self._end(refusal)
-        except (Hangup, h11.ProtocolError, *CONNECTION_ERRORS):
+        except (Hangup, h11.ProtocolError, OSError):
             self._end(Hangup())
 
     async def _upload(self, request: h11.Request) -> None:
         events: list[h11.Event] = [request]
         while True:
-            events += islice(self._ready_body(), _CHUNKS_A_TURN)
+            events += islice(self._ready_body(), _CHUNKS_A_STEP)
             try:
                 await self._server.send(*events)
-            except CONNECTION_ERRORS:
+            except OSError:
                 return  # the server may have answered early and hung up
             self._note_progress()
             if self._client.http.their_state is not h11.SEND_BODY:
                 break
-            await (self._client.read() if len(events) < _CHUNKS_A_TURN else trio.lowlevel.checkpoint())
+            await (self._client.read() if len(events) < _CHUNKS_A_STEP else self._client.peer.turn.step())
             events = []
         # A client that stops waiting must not leave the server working for it.
         early, closed = self._client.http.trailing_data
@@ -175,7 +175,7 @@ class HttpExchange:
     async def _carry_body(self, send: Callable[[bytes], Awaitable[None]]) -> h11.EndOfMessage:
         while isinstance(event := await self._from_server(), h11.Data):
             await send(bytes(event.data))
-            await trio.lowlevel.checkpoint()  # one read can hold thousands of chunks
+            await self._server.peer.turn.step()  # one read can hold thousands of chunks
         assert isinstance(event, h11.EndOfMessage)
         return event
 
@@ -195,7 +195,7 @@ class HttpExchange:
         async def scrub(data: bytes) -> None:
             for piece in scrubber.feed(data):
                 await send(piece)
-                await trio.lowlevel.checkpoint()  # the data may be a bomb
+                await self._server.peer.turn.step()  # the data may be a bomb
 
         await send(b"")
         end = await self._carry_body(scrub)
@@ -223,14 +223,14 @@ class HttpExchange:
         server = self._server
         try:
             event = await server.next_event()
-        except (h11.RemoteProtocolError, *CONNECTION_ERRORS):
+        except (h11.RemoteProtocolError, OSError):
             if server.is_reused and not server.http.trailing_data[0]:
                 raise Hangup from None  # an idle connection timed out; clients know when to try again
             raise Refusal(502, f"{self._route} hung up, or did not answer in valid HTTP/1.1") from None
         self._note_progress()
         return event
 
-    async def _carry_upgraded(self, source: HttpChannel, sink: HttpChannel, both: trio.CancelScope) -> None:
+    async def _carry_upgraded(self, source: HttpChannel, sink: HttpChannel, both: loops.CancelScope) -> None:
         scrubber = WebSocketScrubber(self._redactor) if self._redactor and source is self._server else None
         try:
             data = source.http.trailing_data[0] or await source.stream.receive_some(CHUNK)
@@ -239,11 +239,11 @@ class HttpExchange:
                     if scrubber and scrubber.has_masked:
                         self._note_masking()
                     await sink.stream.send_all(piece)
-                    await trio.lowlevel.checkpoint()
+                    await source.peer.turn.step()
                 data = await source.stream.receive_some(CHUNK)
             if not sink.is_tls:
                 await sink.peer.send_eof()
                 return
-        except (Refusal, *CONNECTION_ERRORS):
+        except (Refusal, OSError):
             self._failure = Hangup()
         both.cancel()

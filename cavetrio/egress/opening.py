@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-import trio
-
+from .. import loops
 from ..policy.language.hosts import canonical_host, format_authority, is_address
 from . import limits
 from .addresses import read_authority
@@ -21,7 +20,7 @@ _PLAIN_CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n(?:[\w-]+:[\t -~
 
 async def read_preamble(client: Peer) -> tuple[str, int]:
     """The keeper starts each connection with `ADDRESS PORT\\n`."""
-    deadline = trio.current_time() + limits.HEAD_TIME
+    deadline = loops.current_time() + limits.HEAD_TIME
     while b"\n" not in client.unread:
         if len(client.unread) >= _LONGEST_PREAMBLE or not await client.read_ahead(deadline):
             raise Refusal(400, "the connection has no preamble")
@@ -35,7 +34,7 @@ async def read_preamble(client: Peer) -> tuple[str, int]:
 
 async def has_spoken(client: Peer) -> bool:
     """Waits for the client's first bytes. False if it finishes without any."""
-    return bool(client.unread) or await client.read_ahead(trio.current_time() + limits.STALL_TIME)
+    return bool(client.unread) or await client.read_ahead(loops.current_time() + limits.STALL_TIME)
 
 
 def take_plain_connect(client: Peer) -> str | None:
@@ -53,13 +52,13 @@ async def first_to_speak(client: Peer, server: Peer) -> None:
     """Waits for either side, and reads ahead if it is the client."""
 
     async def wait_for(peer: Peer) -> None:
-        if not peer.unread:
-            await trio.lowlevel.wait_readable(peer.socket)
+        await loops.wait_readable(peer.socket)
         nursery.cancel_scope.cancel()
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(wait_for, server)
-        await wait_for(client)
+    if client.is_quiet() and server.is_quiet():
+        async with loops.open_nursery() as nursery:
+            nursery.start_soon(wait_for, server)
+            await wait_for(client)
     if not client.unread and not client.is_quiet():
         await client.read_ahead()
 
@@ -67,7 +66,7 @@ async def first_to_speak(client: Peer, server: Peer) -> None:
 async def opens_with_tls(client: Peer) -> bool:
     if not client.unread and not await client.read_ahead():
         return False
-    deadline = trio.current_time() + limits.HEAD_TIME
+    deadline = loops.current_time() + limits.HEAD_TIME
     while True:
         try:
             return is_tls(client.unread)
@@ -77,7 +76,7 @@ async def opens_with_tls(client: Peer) -> bool:
 
 
 async def check_hello(route: Route, client: Peer) -> None:
-    deadline = trio.current_time() + limits.HEAD_TIME
+    deadline = loops.current_time() + limits.HEAD_TIME
     with suppress(ValueError, TimeoutError):
         while True:
             try:

@@ -10,26 +10,25 @@ import socket
 import struct
 from contextlib import suppress
 
-import trio
-
+from .. import loops
 from . import limits
+from .turn import Turn
 
 CHUNK = 64 << 10
-_READS_A_TURN = 4
 
 
-class Peer(trio.abc.HalfCloseableStream):
+class Peer:
     """A socket as a stream, with the bytes that were read ahead in `unread`.
 
-    trio's own sockets go through the scheduler on every call, which doubles the time to open a tunnel.
-    This does so only when it must wait, and after a few reads that did not have to.
+    The loops' own streams go through the scheduler on every call, which doubles the time to open a tunnel.
+    This does so only when it must wait, or when its turn is over.
     """
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self.unread = b""
         self.has_ended = False  # a read has met the end of the stream
-        self._reads = 0
+        self.turn = Turn()
         sock.setblocking(False)
         with suppress(OSError):  # not TCP, or reset already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -41,7 +40,7 @@ class Peer(trio.abc.HalfCloseableStream):
             error = peer.socket.connect_ex((address, port))
             if error == errno.EINPROGRESS:
                 if not peer._is_ready(select.POLLOUT):
-                    await trio.lowlevel.wait_writable(peer.socket)
+                    await loops.wait_writable(peer.socket)
                 error = peer.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if error:
                 raise OSError(error, os.strerror(error))
@@ -51,22 +50,20 @@ class Peer(trio.abc.HalfCloseableStream):
         return peer
 
     async def _read(self, size: int, deadline: float = math.inf) -> bytes:
-        self._reads += 1
-        if self._reads % _READS_A_TURN == 0:
-            await trio.lowlevel.checkpoint()
+        await self.turn.step()
         while True:
             try:
                 data = self.socket.recv(size)
             except BlockingIOError:
-                self._reads = 0
+                self.turn.restart()
             else:
                 self.has_ended = not data
                 return data
             if deadline == math.inf:  # a cancel scope costs more than the read
-                await trio.lowlevel.wait_readable(self.socket)
+                await loops.wait_readable(self.socket)
                 continue
-            with trio.move_on_at(deadline) as waiting:
-                await trio.lowlevel.wait_readable(self.socket)
+            with loops.move_on_at(deadline) as waiting:
+                await loops.wait_readable(self.socket)
             if waiting.cancelled_caught:
                 raise TimeoutError
 
@@ -89,10 +86,7 @@ class Peer(trio.abc.HalfCloseableStream):
             try:
                 rest = rest[self.socket.send(rest, socket.MSG_NOSIGNAL) :]
             except BlockingIOError:
-                await self.wait_send_all_might_not_block()
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await trio.lowlevel.wait_writable(self.socket)
+                await loops.wait_writable(self.socket)
 
     async def send_eof(self) -> None:
         self.socket.shutdown(socket.SHUT_WR)
@@ -115,7 +109,7 @@ class Peer(trio.abc.HalfCloseableStream):
     async def aclose(self) -> None:
         """Reads on for a moment: closing with bytes unread would reset the other side before it has read."""
         try:
-            with trio.move_on_after(limits.LINGER_TIME), suppress(OSError):
+            with loops.move_on_after(limits.LINGER_TIME), suppress(OSError):
                 await self.send_eof()
                 while await self.receive_some():
                     pass
@@ -124,7 +118,7 @@ class Peer(trio.abc.HalfCloseableStream):
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
-            trio.lowlevel.notify_closing(self.socket)
+            loops.notify_closing(self.socket)
             self.socket.close()
 
     def reset(self) -> None:

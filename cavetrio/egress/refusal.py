@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
-import trio
-
+from .. import loops
 from . import limits
-
-CONNECTION_ERRORS = (OSError, trio.BrokenResourceError)
 
 
 class Refusal(Exception):
@@ -21,15 +19,15 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
 
-    async def answer(self, client: trio.abc.SendStream, method: bytes) -> None:
+    async def answer(self, send: Callable[[bytes], Awaitable[None]], method: bytes) -> None:
         """Responds to a request with this method. The caller then closes the connection."""
         text = f"cavetrio: {self}".encode("ascii", "backslashreplace")
         # Of a refused CONNECT, most clients show the reason phrase alone.
         reason = text[:512] if method == b"CONNECT" else HTTPStatus(self.status).phrase.encode()
         head = b"HTTP/1.1 %d %b\r\nContent-Type: text/plain\r\n" % (self.status, reason)
         head += b"Content-Length: %d\r\nConnection: close\r\n\r\n" % (len(text) + 1)
-        with trio.move_on_after(limits.HEAD_TIME):
-            await client.send_all(head if method == b"HEAD" else head + text + b"\n")
+        with loops.move_on_after(limits.HEAD_TIME):
+            await send(head if method == b"HEAD" else head + text + b"\n")
 
 
 class PolicyRefusal(Refusal):

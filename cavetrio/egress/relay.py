@@ -5,16 +5,14 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-import trio
-
+from .. import loops
 from .peer import CHUNK, Peer
+from .turn import Turn
 
 _PIPE_BYTES = 1 << 20
-_TURN = 0.001  # seconds of splicing before other tasks run
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
@@ -23,7 +21,7 @@ class _SinkGone(Exception):
 
 
 async def relay(
-    client: Peer, server: Peer, pipes: trio.Semaphore, admit: Callable[[], Awaitable[bool]]
+    client: Peer, server: Peer, pipes: loops.Semaphore, admit: Callable[[], Awaitable[bool]]
 ) -> None:
     """Runs until both sides finish. The server may speak at once; the client, once `admit` agrees."""
     broken = False
@@ -42,7 +40,7 @@ async def relay(
         broken = True
         nursery.cancel_scope.cancel()
 
-    async with trio.open_nursery() as nursery:
+    async with loops.open_nursery() as nursery:
         nursery.start_soon(carry, server, client)
         await carry(client, server)
     for peer in (client, server):
@@ -52,17 +50,16 @@ async def relay(
             peer.close()
 
 
-async def _pump(source: Peer, sink: Peer, pipes: trio.Semaphore) -> None:
+async def _pump(source: Peer, sink: Peer, pipes: loops.Semaphore) -> None:
     while data := await source.receive_some():
         try:
             await sink.send_all(data)
         except OSError:
             raise _SinkGone from None
         # Making a pipe costs more than it saves on a short exchange.
-        if len(data) == CHUNK and not source.unread and pipes.value and _ignores_sigpipe():
-            sink.stop_pacing()
-            pipes.acquire_nowait()
+        if len(data) == CHUNK and not source.unread and _ignores_sigpipe() and pipes.try_acquire():
             try:
+                sink.stop_pacing()
                 await _splice(source.socket.fileno(), sink.socket.fileno())
             finally:
                 pipes.release()
@@ -84,15 +81,14 @@ async def _splice(source: int, sink: int) -> None:
     try:
         with suppress(PermissionError):  # past the user's quota, a small pipe still works
             fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        turn_ends = 0.0
+        turn = Turn()
         while True:
-            if time.monotonic() > turn_ends:
-                await trio.lowlevel.checkpoint()
-                turn_ends = time.monotonic() + _TURN
+            await turn.step()
             try:
                 waiting = os.splice(source, write_end, _PIPE_BYTES, flags=_SPLICE)
             except BlockingIOError:
-                await trio.lowlevel.wait_readable(source)
+                turn.restart()
+                await loops.wait_readable(source)
                 continue
             if not waiting:
                 return
@@ -100,7 +96,8 @@ async def _splice(source: int, sink: int) -> None:
                 try:
                     waiting -= os.splice(read_end, sink, waiting, flags=_SPLICE)
                 except BlockingIOError:
-                    await trio.lowlevel.wait_writable(sink)
+                    turn.restart()
+                    await loops.wait_writable(sink)
                 except OSError:
                     raise _SinkGone from None
     finally:

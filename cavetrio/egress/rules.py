@@ -6,17 +6,20 @@ import json
 import re
 import string
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 import attrs
-import h11
 
-from ..policy.language.hosts import decode_path, format_authority, path_matches
-from ..policy.language.model import Destination
+from ..policy.language.hosts import decode_path, format_authority, host_matches, path_matches
+from ..policy.language.model import Credential, Destination
 from .addresses import read_authority
 from .credentials import Headers
 from .refusal import PolicyRefusal, Refusal
+
+if TYPE_CHECKING:
+    import h11  # a call that only uses tunnels never loads it
 
 _URL = re.compile(r"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _HOP_BY_HOP = {
@@ -51,6 +54,22 @@ class Target:
     site: HttpSite
     authority: str  # as the client spelt it, which a signature may cover
     path: bytes  # with the query, as the client wrote it
+
+
+def intercepts(destinations: Iterable[Destination], credentials: Iterable[Credential]) -> bool:
+    """Whether the proxy may have to open TLS, to check a request or to add a credential to it."""
+    hosts = [each.host for each in credentials if each.host is not None]
+    return any(
+        limits_requests(entry) or any(_overlap(entry.host, host) for host in hosts) for entry in destinations
+    )
+
+
+def limits_requests(entry: Destination) -> bool:
+    return entry.methods is not None or entry.paths is not None
+
+
+def _overlap(host: str, other: str) -> bool:
+    return host_matches(host, other) or host_matches(other, host)
 
 
 def read_target(request: h11.Request, site: HttpSite | None) -> Target:

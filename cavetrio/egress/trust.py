@@ -5,11 +5,10 @@ from __future__ import annotations
 import base64
 import re
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-import trio
-
+from .. import loops
 from ..errors import IsolationError
 
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----([\w+/=\s]+)-----END \1-----")
@@ -30,7 +29,7 @@ class Trust:
         self._folder = environment.get("SSL_CERT_DIR")
         self._verifying: ssl.SSLContext | None = None
         self._serving: dict[str, ssl.SSLContext] = {}
-        self._threads = trio.CapacityLimiter(2)  # trio's own may be full of host threads that wait for us
+        self._threads = loops.Semaphore(2)
         self.bundle: bytes | None = None
         try:
             if own_roots or intercepts:
@@ -51,19 +50,16 @@ class Trust:
 
     async def verifying_context(self) -> ssl.SSLContext:
         if self._verifying is None:
-            self._verifying = await self._in_thread(self._load_roots)
+            self._verifying = await loops.in_limited_thread(self._threads, self._load_roots)
         return self._verifying
 
     async def serving_context(self, host: str) -> ssl.SSLContext:
         if host not in self._serving:
-            context = await self._in_thread(lambda: self._authority.context_for(host))
+            context = await loops.in_limited_thread(self._threads, lambda: self._authority.context_for(host))
             if len(self._serving) >= _MOST_CONTEXTS:
                 self._serving.clear()
             self._serving[host] = context
         return self._serving[host]
-
-    async def _in_thread(self, make: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
-        return await trio.to_thread.run_sync(make, abandon_on_cancel=True, limiter=self._threads)
 
     def _load_roots(self) -> ssl.SSLContext:
         # Not create_default_context, which obeys SSLKEYLOGFILE and would write the keys to disk.

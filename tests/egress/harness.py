@@ -10,11 +10,11 @@ from unittest import mock
 
 import h11
 import trio
-import trio.testing
 
 from cavetrio.egress import PROXY_ADDRESS, CallEgress, Egress, dial
 from cavetrio.egress.authority import Authority
 from cavetrio.policy.language.model import Destination
+from tests.egress.proxy_loops import PROXY_LOOP, settle
 
 SECRET = "sk-live/9f8e+7d6c5b4a=3210"
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
@@ -112,7 +112,7 @@ def replying(*pieces):
         await read_until(stream)
         for piece in pieces:
             await stream.send_all(piece)
-            await trio.testing.wait_all_tasks_blocked()
+            await settle()
 
     return handler
 
@@ -196,7 +196,7 @@ class Call:
         async def serve(stream):
             with trio.CancelScope() as scope:
                 self.scopes.append(scope)
-                await self.proxy.serve(socket.socket(fileno=stream.socket.detach()))
+                await PROXY_LOOP.get().run(self.proxy.serve, socket.socket(fileno=stream.socket.detach()))
 
         self.port = await self.world.listen(serve)
         return self

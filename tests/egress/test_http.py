@@ -6,10 +6,12 @@ import h11
 import pytest
 import trio
 
+from cavetrio import loops
 from cavetrio.egress import limits
 from cavetrio.egress.channel import HttpChannel
 from cavetrio.egress.peer import Peer
 from tests.egress.harness import BROKEN, Site, ask, echo, named, read_all, read_message, read_until, replying
+from tests.egress.proxy_loops import settle
 
 
 def head(port, *lines, method="GET"):
@@ -75,7 +77,7 @@ async def test_idle_connection_that_the_server_closed_is_made_again(world):
     stream = await (await world.call(named(port))).to_proxy()
     for _ in range(2):
         assert await ask(stream, f"http://api.test:{port}/") == (200, b"ok")
-        await trio.testing.wait_all_tasks_blocked(0.01)
+        await settle(0.01)
 
 
 async def test_upgrade(world):
@@ -142,19 +144,21 @@ async def test_the_limit_on_a_head_is_exact(world):
         assert (await read_until(stream)).split()[1] == status
 
 
-async def test_a_connection_whose_request_was_not_all_sent_is_not_used_again():
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        peer = Peer(ours)
-        server = HttpChannel(h11.CLIENT, peer, peer)
+def test_a_connection_whose_request_was_not_all_sent_is_not_used_again(run_async):
+    async def main():
+        server = HttpChannel(h11.CLIENT, Peer(ours))
         request = h11.Request(
             method="PUT", target="/", headers=[("Host", "a"), ("Content-Length", "4000000")]
         )
-        with trio.move_on_after(0.01):
+        with loops.move_on_after(0.01):
             await server.send(request, h11.Data(bytes(4_000_000)), h11.EndOfMessage())
         theirs.sendall(b"HTTP/1.1 204 Early\r\n\r\n")
         assert [type(await server.next_event()) for _ in range(2)] == [h11.Response, h11.EndOfMessage]
         assert not server.start_next()
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        run_async(main)
 
 
 async def stall(stream):

@@ -1,5 +1,6 @@
 import base64
 import json
+import random
 import ssl
 from contextlib import nullcontext
 
@@ -16,12 +17,14 @@ from tests.egress.harness import (
     Call,
     Site,
     ask,
+    echo,
     named,
     read_all,
     read_message,
     read_until,
     replying,
 )
+from tests.egress.proxy_loops import settle
 
 KEY = Credential("KEY", "api.test", format="Bearer {}")
 BEARER = [("Authorization", f"Bearer {placeholder('KEY')}")]
@@ -118,7 +121,7 @@ async def test_client_that_distrusts_the_proxy_is_told_why(world):
     with pytest.raises(trio.BrokenResourceError):
         await trio.SSLStream(tunnel, context, server_hostname="api.test").do_handshake()
     await tunnel.aclose()
-    await trio.testing.wait_all_tasks_blocked(0.01)
+    await settle(0.01)
     assert "$SSL_CERT_FILE" in call.denials[0][2]
 
 
@@ -250,3 +253,43 @@ async def test_websocket(world):
     assert await read_until(stream, MASK) == b"\x01\x00\x80%c" % len(RAW) + MASK
     assert RAW in heads[0]
     assert b"deflate" not in heads[0]
+
+
+async def test_upgraded_tls_carries_both_ways_at_once(world):
+    data = random.Random(2).randbytes(16 << 20)  # more than the sockets on the way can hold
+
+    async def server(stream):
+        await read_until(stream)
+        await stream.send_all(b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n")
+        await echo(stream)
+
+    port = await world.listen(server, "api.test")
+    stream = await (await world.call(named(port, methods=("GET",)))).https(port)
+    await stream.send_all(
+        b"GET / HTTP/1.1\r\nHost: api.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+    )
+    assert (await read_until(stream)).startswith(b"HTTP/1.1 101")
+    world.nursery.start_soon(stream.send_all, data)
+    await settle(0.02)
+    received = bytearray()
+    while len(received) < len(data) and (piece := await stream.receive_some()):
+        received += piece
+    assert received == data
+
+
+async def test_server_that_hangs_up_in_the_handshake(world):
+    async def server(stream):
+        await stream.receive_some()
+
+    port = await world.listen(server)
+    status, body = await ask(await (await world.call(named(port), credentials=[KEY])).https(port))
+    assert (status, body) == (502, b"cavetrio: the TLS handshake with api.test:%d failed\n" % port)
+
+
+async def test_an_intercepted_client_is_offered_only_http1(world):
+    port = await world.listen(Site(), "api.test")
+    call = await world.call(named(port), credentials=[KEY])
+    context = ssl.create_default_context(cadata=call.egress.trust.bundle.decode())
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    stream = trio.SSLStream(await call.tunnel("api.test", port), context, server_hostname="api.test")
+    assert ((await ask(stream))[0], stream.selected_alpn_protocol()) == (200, "http/1.1")

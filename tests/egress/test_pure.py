@@ -27,7 +27,7 @@ from cavetrio.egress.hello import Incomplete, server_name
 from cavetrio.egress.ranges import Window
 from cavetrio.egress.redact import cannot_be_hidden, is_short
 from cavetrio.egress.refusal import PolicyRefusal, Refusal
-from cavetrio.egress.rules import HttpSite, check_request, read_target
+from cavetrio.egress.rules import HttpSite, check_request, intercepts, read_target
 from cavetrio.egress.scrub import WebSocketScrubber
 from cavetrio.egress.upstream import UpstreamSettings
 from cavetrio.errors import CallRefused, IsolationError
@@ -320,6 +320,22 @@ def test_environment_and_bundle(tmp_path):
             Egress(listed, [], host)
 
 
+@pytest.mark.parametrize(
+    ("entry", "credential", "expected"),
+    [
+        (Destination("a.test"), Credential("KEY", "b.test"), False),
+        (Destination("a.test"), Credential("KEY", None, expose=True), False),
+        (Destination("a.test"), Credential("KEY", "a.test"), True),
+        (Destination("*.a.test"), Credential("KEY", "api.a.test"), True),
+        (Destination("api.a.test"), Credential("KEY", "*.a.test"), True),
+        (Destination("a.test", methods=("GET",)), Credential("KEY", "b.test"), True),
+        (Destination("a.test", paths=("/v1/*",)), Credential("KEY", "b.test"), True),
+    ],
+)
+def test_only_rules_for_requests_and_credentials_need_interception(entry, credential, expected):
+    assert intercepts(iter([Destination("other.test"), entry]), iter([credential])) == expected
+
+
 def test_heavy_modules_load_only_when_needed():
     script = """
 import sys
@@ -328,7 +344,7 @@ assert not {"trio", "ssl"} & set(sys.modules)
 from cavetrio.egress import CallEgress, Egress
 from cavetrio.policy.language.model import Destination
 CallEgress(Egress([Destination("a.test")], [], {}), {}, print, print)
-assert not {"h11", "cryptography"} & set(sys.modules)
+assert not {"h11", "cryptography", "trio", "anyio"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -6,15 +6,18 @@ import ssl
 import struct
 from contextlib import suppress
 
+import anyio
 import pytest
 import trio
 
+from cavetrio import loops
 from cavetrio.egress import dial, limits
 from cavetrio.egress.hello import ACCESS_DENIED_ALERT
 from cavetrio.egress.peer import CHUNK, Peer
 from cavetrio.egress.relay import relay
 from cavetrio.policy.language.model import Credential, Destination
 from tests.egress.harness import SERVER_CA, Call, client_hello, echo, named, read_all, read_until
+from tests.egress.proxy_loops import settle
 
 
 async def round_trip(stream, data=b"ping"):
@@ -134,7 +137,7 @@ async def test_bulk_both_ways_leaves_no_descriptor(world, monkeypatch, pipes):
     world.nursery.start_soon(send)
     assert await read_all(stream) == data
     await stream.aclose()
-    await trio.testing.wait_all_tasks_blocked(0.01)
+    await settle(0.01)
     assert len(os.listdir("/proc/self/fd")) == before
 
 
@@ -154,7 +157,7 @@ async def test_back_pressure_and_cancellation(world):
     port = await world.listen(flood)
     call = await world.call(named(port))
     stream = await call.tunnel("api.test", port)
-    await trio.testing.wait_all_tasks_blocked(0.05)
+    await settle(0.05)
     assert 0 < sent < 64 << 20
     call.cancel()
     await closed.wait()
@@ -185,7 +188,7 @@ async def test_tls_name_must_match(world, way):
         stream = await getattr(call, way)("api.test", port)
         for piece in (hello[:1], hello[1:]):
             await stream.send_all(piece)
-            await trio.testing.wait_all_tasks_blocked()
+            await settle()
         assert await stream.receive_some() == ACCESS_DENIED_ALERT
     assert call.denied == [f"other.test:{port}", f"api.test:{port}"]
 
@@ -235,7 +238,7 @@ async def test_connect_that_comes_in_pieces_or_is_unusual(world):
     ]:
         for pieces in [(" HTTP/1.1\r\nHo", "st: x\r\n\r\nearly "), (" HTTP/1.0\n\nearly ", "")]:
             stream = await call.to_proxy(f"CONNECT {name}:{port}{pieces[0]}".encode())
-            await trio.testing.wait_all_tasks_blocked()
+            await settle()
             await stream.send_all(pieces[1].encode())
             assert (await read_until(stream)).startswith(answer)
             assert (await round_trip(stream) == b"early ping") == (name == "api.test")
@@ -251,9 +254,16 @@ async def test_tls_that_stalls_never_reaches_the_server(world, monkeypatch, open
 
 
 @pytest.mark.parametrize("first", [b"", bytes(CHUNK)], ids=["copying", "splicing"])
-async def test_a_host_that_heeds_sigpipe_gets_none(first):
+def test_a_host_that_heeds_sigpipe_gets_none(run_async, first):
     async def admit():
         return True
+
+    async def relay_to_nobody():
+        async with loops.open_nursery() as nursery:
+            nursery.start_soon(relay, Peer(near), Peer(far), loops.Semaphore(1), admit)
+            await anyio.wait_all_tasks_blocked()
+            server.shutdown(socket.SHUT_RDWR)
+            client.sendall(b"to nobody")
 
     (client, near), (far, server) = socket.socketpair(), socket.socketpair()
     with client, server:
@@ -261,11 +271,7 @@ async def test_a_host_that_heeds_sigpipe_gets_none(first):
         signals = []
         before = signal.signal(signal.SIGPIPE, lambda *_: signals.append("SIGPIPE"))
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(relay, Peer(near), Peer(far), trio.Semaphore(1), admit)
-                await trio.testing.wait_all_tasks_blocked()
-                server.shutdown(socket.SHUT_RDWR)
-                client.sendall(b"to nobody")
+            run_async(relay_to_nobody)
         finally:
             signal.signal(signal.SIGPIPE, before)
     assert signals == []
@@ -282,7 +288,7 @@ async def test_too_many_connections_spare_other_calls(world, monkeypatch):
     other_call = await Call(world, call.egress, {}).start()
     assert await round_trip(await other_call.tunnel("api.test", port)) == b"ping"
     await round_trip(held[0])
-    await trio.testing.wait_all_tasks_blocked()
+    await settle()
     assert await round_trip(await call.tunnel("api.test", port)) == b"ping"
 
 

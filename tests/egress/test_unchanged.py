@@ -14,6 +14,7 @@ from cavetrio.egress.compressed import CompressedScrubber
 from cavetrio.egress.refusal import PolicyRefusal
 from cavetrio.policy.language.model import Credential
 from tests.egress.harness import SECRET, Call, Site, ask, named, read_all, read_message, read_until, replying
+from tests.egress.proxy_loops import settle
 
 HERE, ELSEWHERE = Credential("KEY", "api.test"), Credential("KEY", "other.test")
 RAW, MASK = SECRET.encode(), b"*" * len(SECRET)
@@ -85,7 +86,7 @@ async def test_byte_for_byte_where_no_secret_is_sent(world, name, tls):
     stream = await (call.https(port) if tls else call.direct("api.test", port))
     for _ in range(2):
         await stream.send_all(request[:6])
-        await trio.testing.wait_all_tasks_blocked()
+        await settle()
         await stream.send_all(request[6:])
         assert await read_exactly(stream, len(answer)) == answer
     assert seen == [request] * 2
