@@ -11,9 +11,10 @@ import trio
 
 from cavetrio.egress import Redactor, limits
 from cavetrio.egress.compressed import CompressedScrubber
-from cavetrio.egress.refusal import Denial
+from cavetrio.egress.refusal import PolicyRefusal
 from cavetrio.policy.language.model import Credential
 from tests.egress.harness import SECRET, Call, Site, ask, named, read_all, read_message, read_until, replying
+from tests.egress.proxy_loops import settle
 
 HERE, ELSEWHERE = Credential("KEY", "api.test"), Credential("KEY", "other.test")
 RAW, MASK = SECRET.encode(), b"*" * len(SECRET)
@@ -85,7 +86,7 @@ async def test_byte_for_byte_where_no_secret_is_sent(world, name, tls):
     stream = await (call.https(port) if tls else call.direct("api.test", port))
     for _ in range(2):
         await stream.send_all(request[:6])
-        await trio.testing.wait_all_tasks_blocked()
+        await settle()
         await stream.send_all(request[6:])
         assert await read_exactly(stream, len(answer)) == answer
     assert seen == [request] * 2
@@ -245,7 +246,7 @@ def test_a_live_compressed_stream_passes_event_by_event_but_no_part_of_a_secret_
 
     assert zlib.decompressobj().decompress(send(b"data: one\n\n")) == b"data: one\n\n"
     assert send(b"data: " + RAW[:9]) == b""
-    with pytest.raises(Denial):
+    with pytest.raises(PolicyRefusal):
         send(RAW[9:])
 
 
