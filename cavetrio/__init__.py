@@ -19,7 +19,9 @@ from .errors import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .api.blocking import BlockingSandbox, open_sandbox_sync
-    from .api.sandbox import Events, Sandbox, Session, open_sandbox
+    from .api.sandbox import Sandbox, open_sandbox
+    from .api.session import Session
+    from .api.stream import Events
     from .doctor import verify_conformance
     from .policy import Policy
     from .results import Denial, Event, Result, Tool, Usage
@@ -57,10 +59,12 @@ _HOMES = {
     "api.blocking": ("BlockingSandbox", "open_sandbox_sync"),
     "doctor": ("verify_conformance",),
     "results": ("Denial", "Event", "Result", "Tool", "Usage"),
-    "api.sandbox": ("Events", "Sandbox", "Session", "open_sandbox"),
+    "api.sandbox": ("Sandbox", "open_sandbox"),
+    "api.session": ("Session",),
+    "api.stream": ("Events",),
     "worker.api": ("host", "progress", "tool"),
 }
-_LINUX_ONLY = ("api.blocking", "api.sandbox")
+_LINUX_ONLY = ("api.blocking", "api.sandbox", "api.session", "api.stream")
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import LEVEL, SNIPPET_TOOL, write_files
 
-# Under asyncio the supervisor is the same, behind a bridge in the host.
+# Under asyncio only the host's half differs, so one level is enough.
 LOOPS = ["trio", pytest.param("asyncio", marks=pytest.mark.host_only)]
 
 

@@ -1,47 +1,95 @@
-"""The asyncio side of the bridge."""
+"""Under asyncio, the supervisor runs on the caller's loop, and each call in a task of its own.
+
+`Task.cancel` passes through every shield. So it is the caller's task that takes it, however often it comes,
+while the call's task is cancelled through its scope and cleans up undisturbed.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import contextvars
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-import trio
+import anyio
 
-from ..supervisor.core import Supervisor
-from ..supervisor.host_functions import OnHost, call_here
-from .bridge import Bridge
-
-if TYPE_CHECKING:
-    from .sandbox import Runner
+from .. import loops
+from ..errors import CallRefused
+from ..loops.with_asyncio import on_native_cancel
+from ..supervisor.host_functions import call_here
+from .bridge import Bridge, BridgeTask
+from .dispatcher import Dispatcher
 
 T = TypeVar("T")
 
 
 @asynccontextmanager
-async def beside_asyncio(supervisor: Supervisor) -> AsyncIterator[Runner]:
-    bridge = Bridge(supervisor)
-
-    async def run(work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
-        done = _Flag()
-        errand = bridge.submit(work, done.set, shield=shield)
-        await done.wait(errand.cancel)
-        return errand.unwrap()
-
+async def serving(dispatcher: Dispatcher) -> AsyncIterator[Bridge]:
+    bridge, has_ended = _OwnTasks(dispatcher), _Completion()
+    task = bridge.start(dispatcher.serve(), has_ended)
     try:
-        yield run
+        yield bridge
     finally:
-        closed = _Flag()
-        bridge.close(closed.set)
-        try:
-            await closed.wait(lambda: None)
-        finally:
-            bridge.join()
+        if dispatcher.supervisor.is_ours:
+            bridge.soon(dispatcher.close)
+            await has_ended.wait(lambda: None)
+            if not task.cancelled():
+                task.result()
 
 
-class _Flag:
-    """Set from the supervisor's thread."""
+class _OwnTasks:
+    """The bridge from a caller's task to one of ours. It also serves callers on another thread's loop."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._loop = asyncio.get_running_loop()
+        self._owner = os.getpid()
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds them only weakly
+
+    async def run(self, work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
+        task, done = BridgeTask(work, is_clean_up=shield), _Completion()
+        if os.getpid() != self._owner:
+            pass  # a fork of the host must leave its parent's sandbox alone
+        elif asyncio.get_running_loop() is self._loop:
+            self.start(task.run(done.set), done)
+            await done.wait(task.cancel)
+        elif self._loop.is_running() and self.soon(lambda: self.start(task.run(done.set), done)):
+            await done.wait(partial(self.soon, task.cancel))
+        elif not self._loop.is_closed():
+            message = "the event loop that opened the sandbox is not running"
+            raise CallRefused("cave_sandbox_closed", message, "Open a sandbox on the loop that uses it.")
+        return task.unwrap()
+
+    def start(self, work: Coroutine[Any, Any, None], done: _Completion) -> asyncio.Task[None]:
+        context = contextvars.copy_context()
+        # A host that cancels tasks which it did not start is shutting down, and may go on to wait for them.
+        context.run(on_native_cancel.set, self._dispatcher.close)
+        task = self._loop.create_task(work, name="cavetrio", context=context)
+        self._tasks.add(task)
+        task.add_done_callback(partial(self._forget, done))
+        return task
+
+    def _forget(self, done: _Completion, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if task.cancelled():  # before its first step
+            self._dispatcher.close()
+        done.set()
+
+    def soon(self, function: Callable[[], object]) -> bool:
+        if os.getpid() != self._owner or self._loop.is_closed():
+            return False
+        if asyncio._get_running_loop() is self._loop:
+            self._loop.call_soon(function)
+        else:
+            self._loop.call_soon_threadsafe(function)
+        return True
+
+
+class _Completion:
+    """Says that a task of ours has ended, to a task that may be on another loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -49,53 +97,45 @@ class _Flag:
         self._future: asyncio.Future[None] = self._loop.create_future()
 
     def set(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._wake)
-
-    def _wake(self) -> None:
-        self._is_set = True
-        if not self._future.done():
-            self._future.set_result(None)
+        if asyncio.get_running_loop() is not self._loop:
+            with suppress(RuntimeError):  # that loop has closed
+                self._loop.call_soon_threadsafe(self.set)
+        elif not self._is_set:
+            self._is_set = True
+            if not self._future.done():
+                self._future.set_result(None)
 
     async def wait(self, on_cancel: Callable[[], object]) -> None:
-        """A cancellation goes on up only once the flag is set, however often it is repeated."""
+        """A cancellation goes on up only once it is set, however often that is repeated."""
         try:
             await self._future
         except asyncio.CancelledError:
             on_cancel()
-            while not self._is_set:
-                self._future = self._loop.create_future()
-                with suppress(asyncio.CancelledError):
-                    await self._future
+            with anyio.CancelScope(shield=True):  # or a cancelled scope of the host's would spin the loop
+                while not self._is_set:
+                    self._future = self._loop.create_future()
+                    with suppress(asyncio.CancelledError):
+                        await self._future
             raise
 
 
-def on_running_loop() -> OnHost:
-    loop = asyncio.get_running_loop()
-
-    async def on_host(function: Callable[[], Any]) -> Any:
-        token, done = trio.lowlevel.current_trio_token(), trio.Event()
-        tasks: list[asyncio.Task[Any]] = []
-
-        def start() -> None:  # in the context of the call, which `call_soon_threadsafe` copies
-            tasks.append(loop.create_task(_without_exiting(function)))
-            tasks[0].add_done_callback(lambda _: token.run_sync_soon(done.set))
-
-        loop.call_soon_threadsafe(start)
-        try:
+async def call_in_a_plain_task(function: Callable[[], Any]) -> Any:
+    """Run a host function outside our scopes, so that it is cancelled once, as asyncio code expects."""
+    done = loops.new_event()
+    task = asyncio.get_running_loop().create_task(_without_exiting(function))
+    task.add_done_callback(lambda _: done.set())
+    try:
+        await done.wait()
+    except asyncio.CancelledError:
+        task.cancel()
+        with loops.cancel_scope(shield=True):
             await done.wait()
-        except trio.Cancelled:
-            with trio.CancelScope(shield=True), suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-                await done.wait()
-                if not tasks[0].cancelled():
-                    tasks[0].exception()  # nobody is left to tell
-            raise
-        if tasks[0].cancelled():
-            raise RuntimeError("it was cancelled on the host")
-        return tasks[0].result()
-
-    return on_host
+        if not task.cancelled():
+            task.exception()  # nobody is left to tell
+        raise
+    if task.cancelled():
+        raise RuntimeError("it was cancelled on the host")
+    return task.result()
 
 
 async def _without_exiting(function: Callable[[], Any]) -> Any:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -14,12 +13,15 @@ import trio
 
 from ..policy import PolicySource
 from ..results import Event, Tool
-from ..supervisor.core import Supervisor
+from ..supervisor.arguments import PathLike
 from ..supervisor.host_functions import HostFunctions
-from ..supervisor.requests import PathLike
 from ..supervisor.setup import Options
-from .bridge import Bridge
-from .sandbox import Events, Sandbox, Session
+from .client import Client
+from .dispatcher import Dispatcher
+from .sandbox import Sandbox
+from .session import Session
+from .stream import Events
+from .thread_host import BlockingBridge, SupervisorThread
 
 if TYPE_CHECKING:
     from ..audit.log import AuditTarget
@@ -40,6 +42,8 @@ def _drive(awaitable: Awaitable[T]) -> T:
 
 
 class _Blocking(Generic[Twin]):
+    """The blocking face of an async object."""
+
     def __init__(self, twin: Twin) -> None:
         self._twin = twin
 
@@ -71,6 +75,8 @@ def _block(
 
 
 class BlockingEvents(_Blocking[Events]):
+    """`Events`, as a plain iterator."""
+
     cancel = _method(Events.cancel)
 
     def __iter__(self) -> Self:
@@ -84,13 +90,15 @@ class BlockingEvents(_Blocking[Events]):
 
 
 class BlockingSession(_Blocking[Session]):
+    """`Session`, without `await`."""
+
     exec = _method(Session.exec)
     run = _method(Session.run)
     stream = _block(Session.stream, BlockingEvents)
 
 
 class BlockingSandbox(_Blocking[Sandbox]):
-    """Made by `open_sandbox_sync`. Any number of threads may use it at once."""
+    """An open sandbox, from `open_sandbox_sync`. Any number of threads may use it at once."""
 
     call = _method(Sandbox.call)
     run = _method(Sandbox.run)
@@ -98,20 +106,14 @@ class BlockingSandbox(_Blocking[Sandbox]):
     stream_run = _block(Sandbox.stream_run, BlockingEvents)
     session = _block(Sandbox.session, BlockingSession)
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._bridge = bridge = Bridge(supervisor)
-
-        async def run(work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
-            done = _Flag()
-            errand = bridge.submit(work, done.set, shield=shield)
-            done.wait(errand.cancel)
-            return errand.unwrap()
-
-        super().__init__(Sandbox(supervisor, run))
-        # A notebook cell that is run again drops its sandbox unclosed. Sessions and streams hold `run` too.
-        weakref.finalize(run, bridge.close, lambda: None)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._thread = SupervisorThread(dispatcher)
+        bridge = BlockingBridge(self._thread)
+        super().__init__(Sandbox(Client(dispatcher, bridge)))
+        # A notebook cell that is run again drops its sandbox unclosed. Its sessions hold the bridge too.
+        weakref.finalize(bridge, self._thread.begin_closing)
         try:
-            _drive(run(supervisor.open))
+            _drive(bridge.run(dispatcher.open))
         except BaseException:
             self.close()
             raise
@@ -126,39 +128,13 @@ class BlockingSandbox(_Blocking[Sandbox]):
 
     def close(self) -> None:
         """End the calls in flight, and wait until every process has gone."""
-        closed = _Flag()
-        self._bridge.close(closed.set)
-        closed.wait(lambda: None)
-        self._bridge.join()
+        self._thread.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class _Flag:
-    """Set from the supervisor's thread."""
-
-    def __init__(self) -> None:
-        self._is_set = False
-        self._pending = threading.Lock()
-        self._pending.acquire()
-
-    def set(self) -> None:
-        self._is_set = True
-        self._pending.release()
-
-    def wait(self, on_interrupt: Callable[[], object]) -> None:
-        try:
-            self._pending.acquire()
-        except BaseException:  # Ctrl-C, or whatever else a signal handler raises
-            on_interrupt()
-            while not self._is_set:
-                with suppress(KeyboardInterrupt):
-                    self._pending.acquire()
-            raise
 
 
 def open_sandbox_sync(
@@ -188,4 +164,4 @@ def open_sandbox_sync(
     options = Options(
         entry, policy, root, ceiling, dict(secrets or {}), max_concurrency, lock=lock, audit=audit
     )
-    return BlockingSandbox(Supervisor(options, HostFunctions(host_functions or {}, in_a_thread)))
+    return BlockingSandbox(Dispatcher(options, HostFunctions(host_functions or {}, in_a_thread)))

@@ -11,14 +11,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from inspect import iscoroutinefunction
-from typing import Any
 
-import trio
-
+from .. import loops
 from ..errors import CallRefused, PolicyError
-from ..supervisor.requests import PathLike
+from ..supervisor.arguments import PathLike
+from ..supervisor.failures import host_exhausted
+from .records import Record
 
-Record = dict[str, Any]
 AuditTarget = PathLike | Callable[[Record], object]
 
 _CODE = "cave_sandbox_audit_failed"
@@ -30,16 +29,22 @@ _logger = logging.getLogger("cavetrio")
 
 
 class AuditLog:
+    """A queue of records, and the thread that delivers them in order."""
+
     def __init__(self, target: AuditTarget) -> None:
         if iscoroutinefunction(target):
             raise TypeError("audit= takes a path or a plain function: it is called on a thread of its own")
-        self._sink = target if callable(target) else _File(target)
-        self._queue: queue.SimpleQueue[tuple[Record | None, trio.Event]] = queue.SimpleQueue()
-        self._token = trio.lowlevel.current_trio_token()
-        self._overdue: trio.Event | None = None
+        self._sink = target if callable(target) else _LogFile(target)
+        self._queue: queue.SimpleQueue[tuple[Record | None, loops.ThreadEvent]] = queue.SimpleQueue()
+        self._overdue: loops.ThreadEvent | None = None
         self._failure: OSError | None = None
         self._is_abandoned = threading.Event()
-        threading.Thread(target=self._deliver_all, name="cavetrio audit", daemon=True).start()
+        try:
+            threading.Thread(target=self._deliver_all, name="cavetrio audit", daemon=True).start()
+        except RuntimeError as error:
+            if isinstance(self._sink, _LogFile):
+                self._sink.close()
+            raise host_exhausted(error) from None
 
     def check(self) -> None:
         """Nothing new runs while it could not be recorded."""
@@ -51,16 +56,16 @@ class AuditLog:
     async def write(self, record: Record) -> None:
         if self._queue.qsize() > 2 * _MOST_BEHIND:
             return  # `check` has been refusing all along, so this call never ran
-        self._queue.put((record, written := trio.Event()))
+        self._queue.put((record, written := loops.ThreadEvent()))
         if self._overdue is None or self._overdue.is_set():  # one call waits for a stalled log, not each
-            with trio.move_on_after(_PATIENCE, shield=True):
+            with loops.move_on_after(_PATIENCE, shield=True):
                 await written.wait()
         if not written.is_set():
             self._overdue = written
 
     async def aclose(self) -> None:
-        self._queue.put((None, closed := trio.Event()))
-        with trio.move_on_after(_CLOSING_PATIENCE, shield=True):
+        self._queue.put((None, closed := loops.ThreadEvent()))
+        with loops.move_on_after(_CLOSING_PATIENCE, shield=True):
             await closed.wait()
         if not closed.is_set():
             _logger.error("the sandbox closed with %d audit records unwritten", self._queue.qsize())
@@ -71,10 +76,9 @@ class AuditLog:
             record, done = self._queue.get()
             if record is not None:
                 self._deliver(record)
-            elif isinstance(self._sink, _File):
+            elif isinstance(self._sink, _LogFile):
                 self._sink.close()
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(done.set)
+            done.set()
             if record is None:
                 return
 
@@ -83,7 +87,7 @@ class AuditLog:
             try:
                 self._sink(record)
             except BaseException as error:
-                if isinstance(self._sink, _File) and isinstance(error, OSError):
+                if isinstance(self._sink, _LogFile) and isinstance(error, OSError):
                     self._failure = error
                     if not self._is_abandoned.wait(_RETRY):
                         continue
@@ -93,8 +97,8 @@ class AuditLog:
             return
 
 
-class _File:
-    """Each line is one appending write, so that any number of processes can share the file."""
+class _LogFile:
+    """A file of JSON Lines. Each line is one appending write, so any number of processes can share it."""
 
     def __init__(self, path: PathLike) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK  # a pipe needs a reader

@@ -5,29 +5,38 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, NamedTuple
 
 import attrs
-import trio
 
+from .. import loops
 from ..errors import SandboxError
 from ..results import Result, Usage
-
-if TYPE_CHECKING:
-    from ..supervisor.job import Job
-    from ..supervisor.transcript import Transcript
-    from .log import Record
+from ..supervisor.run import Run
 
 VERSION = 1
-_KINDS = {"call": "call", "run": "command", "step": "step"}
 _PLAIN_NAME = re.compile(r"[\w.+-]{1,100}")
 
+Record = dict[str, Any]
 
-def is_recorded(kind: str) -> bool:
-    return kind in _KINDS
+
+class Subject(NamedTuple):
+    """What a record is about, as far as that is known before its request has been checked."""
+
+    kind: Literal["call", "command", "step"]
+    name: object  # of the tool or the program, as the caller gave it
+    session: str | None = None
+
+
+def program_of(command: object) -> object:
+    return (
+        command[0]
+        if isinstance(command, Sequence) and not isinstance(command, str | bytes) and command
+        else None
+    )
 
 
 def find_tracer() -> Any:
@@ -39,21 +48,21 @@ def find_tracer() -> Any:
     return None
 
 
-def name_of(kind: str, subject: object) -> str | None:
+def _name_of(kind: str, subject: object) -> str | None:
     """The tool or the program, unless it could be a whole command line or other text in the wrong place."""
-    if kind == "run" and isinstance(subject, str | bytes | os.PathLike):
+    if kind == "command" and isinstance(subject, str | bytes | os.PathLike):
         path = os.fsdecode(subject)
         subject = None if re.search(r"[\s=:]", path) else os.path.basename(path)
     return subject if isinstance(subject, str) and _PLAIN_NAME.fullmatch(subject) else None
 
 
-def begin(kind: str, name: str | None, session: str | None, policy: str, isolation: str) -> Record:
+def begin(subject: Subject, policy: str, isolation: str) -> Record:
     return {
         "version": VERSION,
         "time": datetime.now(UTC).isoformat(timespec="microseconds"),
-        "kind": _KINDS[kind],
-        "name": name,
-        "session": session,
+        "kind": subject.kind,
+        "name": _name_of(subject.kind, subject.name),
+        "session": subject.session,
         "policy": policy,
         "isolation": isolation,
         "ending": "ok",
@@ -64,25 +73,23 @@ def begin(kind: str, name: str | None, session: str | None, policy: str, isolati
     }
 
 
-def complete(
-    record: Record, outcome: Result | BaseException, job: Job | None, transcript: Transcript | None
-) -> None:
+def complete(record: Record, outcome: Result | BaseException, run: Run | None) -> None:
     result = outcome.result if isinstance(outcome, SandboxError) else outcome
     if isinstance(outcome, SandboxError):
         record["ending"] = outcome.code
-    elif isinstance(outcome, trio.Cancelled | KeyboardInterrupt):
+    elif isinstance(outcome, (loops.cancellation_type(), KeyboardInterrupt)):
         record["ending"] = "cancelled"
     elif isinstance(outcome, BaseException):
         record["ending"] = "cave_sandbox_failed"
-    elif job and job.stopped == "cancelled" and outcome.exit_code is None and outcome.value is None:
+    elif run and run.stopped == "cancelled" and outcome.exit_code is None and outcome.value is None:
         record["ending"] = "cancelled"
-    if job and transcript:
-        usage = result.usage if isinstance(result, Result) else job.usage
+    if run:
+        transcript = run.transcript
         record["exit_code"] = result.exit_code if isinstance(result, Result) else None
-        record["usage"] = attrs.asdict(usage or Usage())
+        record["usage"] = attrs.asdict(transcript.usage)
         record["denials"] = [{"kind": each.kind, "target": each.target} for each in transcript.denials]
         record["connections"] = [
-            {"host": transcript.mask_data(host), "port": port} for host, port in job.connections
+            {"host": transcript.mask_data(host), "port": port} for host, port in transcript.connections
         ]
 
 

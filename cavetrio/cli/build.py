@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from ..api.blocking import BlockingSandbox
+from ..api.dispatcher import Dispatcher
 from ..doctor import verify_conformance
 from ..errors import PolicyError
 from ..lock.file import write_lock
 from ..policy import load_policy
-from ..supervisor.core import Supervisor
 from ..supervisor.host_functions import HostFunctions, call_here
 from ..supervisor.setup import Options, policy_root
 from .options import opening, policy_options
@@ -33,9 +33,9 @@ def build(entry: str, output: str, **given: Any) -> None:
     options = Options(entry, **opening(given))
     isolation = load_policy(options.policy, root=policy_root(options)).base.isolation
     verify_conformance(isolation=isolation).raise_for_failure()
-    supervisor = Supervisor(options, HostFunctions({}, call_here))
-    with BlockingSandbox(supervisor) as box:
-        setup = supervisor.setup
+    dispatcher = Dispatcher(options, HostFunctions({}, call_here))
+    with BlockingSandbox(dispatcher) as box:
+        setup = dispatcher.supervisor.setup
     if os.path.realpath(output) in map(os.path.realpath, (*setup.policy.files, *setup.staged.code)):
         message = f"the lock {output!r} would replace the policy or a source"
         raise PolicyError("cave_sandbox_lock_invalid", message, "Choose another --output.")

@@ -13,10 +13,10 @@ from ruamel.yaml import YAML
 from ..errors import CallRefused, PolicyError, SandboxError
 from ..learn import learning
 from ..results import Result
+from ..supervisor.arguments import Arguments, find_tool
 from ..supervisor.core import Supervisor
-from ..supervisor.endings import with_hint
-from ..supervisor.job import Job
-from ..supervisor.requests import Arguments
+from ..supervisor.endings.conclude import with_hint
+from ..supervisor.request import Request
 from ..supervisor.setup import Options
 from .options import call_options, json_option, opening, root_option, secret_option
 from .signals import run_until_signalled
@@ -71,13 +71,13 @@ def learn(
         params = read_params(call[2]) if call[2:] else None
         given = stdin.read() if stdin else None
 
-        def make_job(supervisor: Supervisor) -> Job:
+        def make_request(supervisor: Supervisor) -> Request:
             if command:
-                return supervisor.command_job(command, given, None, arguments)
-            return supervisor.tool_job(call[1], params, arguments)
+                return supervisor.admission.command(command, given, None, arguments)
+            return supervisor.admission.tool_call(find_tool(supervisor.tools, call[1]), params, arguments)
 
         opened = Options(call[0] if call else None, **opening(options))
-        lesson = run_until_signalled(lambda: learning.learn(opened, make_job, verify))
+        lesson = run_until_signalled(lambda: learning.learn(opened, make_request, verify))
     except SandboxError as error:
         if error.result and not as_json:
             _show_failure(error.result)

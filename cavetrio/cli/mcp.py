@@ -14,7 +14,7 @@ import trio
 from ..api.sandbox import open_sandbox
 from ..integrations import MissingExtra
 from ..integrations.mcp.service import open_service
-from ..supervisor.requests import Arguments
+from ..supervisor.arguments import Arguments
 from .options import call_options, opening, sandbox_options
 from .signals import run_until_signalled
 from .terminal import note

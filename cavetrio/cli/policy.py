@@ -235,7 +235,7 @@ def _judge(plan: Plan, kind: str, target: str, args: tuple[int, ...], workspace:
     path = os.path.join(workspace or "", os.path.expanduser(target))
     if sys.platform != "linux":  # the walk that finds guarded symlinks needs it
         return explain_path(plan, access, path, workspace)
-    from ..supervisor.denials import with_repository
+    from ..supervisor.endings.denials import with_repository
     from ..workspace.guards import explain_on_disk
 
     return explain_on_disk(with_repository(plan, workspace), access, path, workspace)

@@ -11,11 +11,13 @@ import attrs
 import click
 import trio
 
-from ..api.sandbox import open_sandbox
+from ..api.client import open_client
+from ..audit.records import Subject
 from ..errors import SandboxError
 from ..linux.processes import fill_closed_streams
 from ..results import Event, Result
-from ..supervisor.requests import Arguments
+from ..supervisor.arguments import Arguments
+from ..supervisor.setup import Options
 from .options import call_options, json_option, opening, sandbox_options
 from .signals import run_until_signalled
 from .streams import Streams, write_all
@@ -69,11 +71,13 @@ def run(
 
     async def work() -> Result:
         arguments = Arguments(workspace=workspace, timeout=timeout, env=env)
-        async with open_sandbox(**opening(options)) as box:
+        async with open_client(Options(**opening(options))) as client:
+            admission = client.supervisor.admission
             with Streams(passes_output=not as_json) as streams:
                 # Not `stream_run`, whose stdin cannot be endless, or a terminal.
-                async with box._follow(
-                    lambda: streams.attach(box._supervisor.command_job(command, None, cwd, arguments))
+                async with client.follow(
+                    Subject("command", command[0]),
+                    lambda: streams.attach(admission.command(command, None, cwd, arguments)),
                 ) as events:
                     async for event in events:
                         if event.kind in ("stdout", "stderr") and not as_json:

@@ -17,8 +17,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
+import attrs
+
 from ..linux.processes import read_proc
-from ..supervisor.job import Job
+from ..supervisor.request import Command
 from ..supervisor.transcript import masker_for
 from ..wire import packets
 
@@ -76,6 +78,8 @@ def _is_in_foreground() -> bool:
 
 
 class Streams:
+    """Our own stdin and terminal, as one command gets them. Leaving the block puts the terminal back."""
+
     def __init__(self, *, passes_output: bool) -> None:
         self._passes_output = passes_output
         self._undo = ExitStack()
@@ -87,17 +91,15 @@ class Streams:
         """Whether a secret was masked on the terminal, whose output is no part of the result."""
         return self._filter is not None and self._filter.has_masked
 
-    def attach(self, job: Job) -> Job:
-        """See `worker.commands` for the other end."""
+    def attach(self, command: Command) -> Command:
+        """The same command, connected. `worker.commands` has the other end."""
         is_in_background = os.isatty(0) and not _is_in_foreground()
         if self._passes_output and os.isatty(0) and os.isatty(1) and not is_in_background:
-            self._attach_terminal(job)
-            return job
-        if not is_in_background:
-            self._attach_pipe(job)
+            return self._attach_terminal(command)
         # Two pipes would lose the order of what goes to one place.
-        job.request["merge_output"] = self._passes_output and os.path.sameopenfile(1, 2)
-        return job
+        merges_output = self._passes_output and os.path.sameopenfile(1, 2)
+        stdin = [] if is_in_background else [self._pipe_from_stdin()]
+        return attrs.evolve(command, descriptors=stdin, merges_output=merges_output)
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +107,7 @@ class Streams:
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def _attach_pipe(self, job: Job) -> None:
+    def _pipe_from_stdin(self) -> int:
         reader, writer = os.pipe()
         self._undo.callback(os.close, reader)
 
@@ -114,12 +116,11 @@ class Streams:
             os.close(writer)
 
         _in_background(feed)
-        job.descriptors = [reader]
+        return reader
 
-    def _attach_terminal(self, job: Job) -> None:
-        job.request["env"].setdefault("TERM", os.environ.get("TERM", "dumb"))
+    def _attach_terminal(self, command: Command) -> Command:
         self._modes = termios.tcgetattr(0)
-        if masker := masker_for(job):
+        if masker := masker_for(command):
             self._filter = masker.messages.stream()
         ours, theirs = socket.socketpair()
         previous = signal.signal(signal.SIGWINCH, lambda *_: self._copy_size())
@@ -128,8 +129,12 @@ class Streams:
         self._undo.callback(signal.signal, signal.SIGWINCH, previous)
         self._undo.callback(_in_background(lambda: self._serve_terminal(ours)).join, 5)
         self._undo.enter_context(theirs)
-        job.descriptors = [theirs.fileno()]
-        job.request["terminal"] = [stream for stream in (0, 1, 2) if os.isatty(stream)]
+        return attrs.evolve(
+            command,
+            env={"TERM": os.environ.get("TERM", "dumb"), **command.env},
+            descriptors=[theirs.fileno()],
+            terminal=[stream for stream in (0, 1, 2) if os.isatty(stream)],
+        )
 
     def _serve_terminal(self, link: socket.socket) -> None:
         with link:

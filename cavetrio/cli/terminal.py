@@ -63,7 +63,7 @@ def report(error: SandboxError, *, as_json: bool) -> None:
 
 def note_what_is_missing(result: Result) -> None:
     """What a user who sees only the value or the output would otherwise never learn."""
-    from ..supervisor.endings import with_hint
+    from ..supervisor.endings.conclude import with_hint
 
     for denial in result.denials:
         note(with_hint(f"the policy refused {denial.kind} {denial.target!r}", denial.hint))

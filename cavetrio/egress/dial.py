@@ -158,7 +158,7 @@ async def _connect_first(addresses: Sequence[str], port: int) -> Peer:
     connected: list[Peer] = []
     failure = OSError()
 
-    async def attempt(address: str, failed: loops.Event) -> None:
+    async def attempt(address: str, failed: loops.Flag) -> None:
         nonlocal failure
         try:
             connected.append(await Peer.connect(address, port))

@@ -25,11 +25,17 @@ _FIRST_STAND_IN = 256  # past the proxy's own address
 class StandIns:
     """One call's names, each with the address that was made up for it."""
 
-    def __init__(self, destinations: Sequence[Destination], report: Callable[[PolicyRefusal], None]) -> None:
+    def __init__(
+        self,
+        destinations: Sequence[Destination],
+        report: Callable[[PolicyRefusal], None],
+        names: dict[str, str] | None = None,
+    ) -> None:
+        """`names`, by address, may be shared with others that answer for the same loopback."""
         self._destinations = destinations
         self._report = report
         self._addresses: dict[str, str] = {}
-        self.names: dict[str, str] = {}
+        self.names = {} if names is None else names
 
     def answer(self, query: bytes) -> bytes | None:
         """The response, or None for what is not a query."""
@@ -63,6 +69,8 @@ class StandIns:
         if not any(host_matches(entry.host, host) for entry in self._destinations):
             self._report(PolicyRefusal(host, f"{allow_hint(host, 443)}  # with :PORT unless the port is 443"))
             return _NO_SUCH_NAME, None
+        if len(self._addresses) < len(self.names):
+            self._addresses = {name: address for address, name in self.names.items()}
         if host not in self._addresses:
             if len(self.names) >= limits.NAMES:
                 self._report(

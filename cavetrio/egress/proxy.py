@@ -74,11 +74,13 @@ class CallEgress:
         on_denial: Callable[[str, str, str], None],
         on_connection: Callable[[str, int], None],
         note_masking: Callable[[], None] = lambda: None,
+        *,
+        names: dict[str, str] | None = None,
     ) -> None:
         self._secrets = CallSecrets(egress.credentials, secrets, note_masking)
         self._trust = egress.trust
         self._dialer = Dialer(egress.destinations, egress.upstream, on_connection)
-        self._stand_ins = StandIns(egress.destinations, self._report)
+        self._stand_ins = StandIns(egress.destinations, self._report, names)
         self._on_denial = on_denial
         self._connections = 0
         self._pipes = loops.Semaphore(limits.PIPES)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint
 
 
-def write_skeleton(blueprint: Blueprint, root: str) -> None:
+def write_base_root(blueprint: Blueprint, root: str) -> None:
     for folder in blueprint["folders"]:
         os.makedirs(root + folder, exist_ok=True)
     for path, content in blueprint["files"].items():

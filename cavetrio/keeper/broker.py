@@ -10,6 +10,7 @@ from ..linux.paths import locate_within
 from ..linux.seccomp import Notification
 from ..linux.sockets import Socket
 from ..wire import packets
+from ..wire.keeper_messages import Observed
 from ..wire.watched import FORKS
 from . import arguments
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from .level import Level
 
 
-class Referee:
+class SyscallBroker:
     def __init__(
         self, level: Level, blueprint: Blueprint, listener: int, template: int, lifeline: Socket
     ) -> None:
@@ -53,22 +54,22 @@ class Referee:
         elif kind == "exec":
             self._decide_exec(call, name)
         elif kind == "connect":
-            self._level.ward_of(call).start_connecting(call)
+            self._level.broker_of(call).start_connecting(call)
         elif kind == "broker":
-            self._level.ward_of(call).screen(call, name)
+            self._level.broker_of(call).screen(call, name)
         else:
-            self._level.ward_of(call).report(call, kind, name)
+            self._level.broker_of(call).report(call, kind, name)
             call.answer(error)
 
     def _may_fork(self, call: Notification) -> bool:
         """Where there are to be no subprocesses, the sandbox's own processes still have forks to make."""
         if call.thread == self._template:
             return True
-        role, ward = self._blueprint["role"], self._level.ward_of(call)
+        role, broker = self._blueprint["role"], self._level.broker_of(call)
         if role == "sessions":
-            return ward.is_alone(call)  # the worker makes its sleeping copy
+            return broker.is_alone(call)  # the worker makes its sleeping copy
         if role == "commands" and processes.status_field(call.thread, b"PPid") == self._template:
-            ward.may_start_command = True
+            broker.may_start_command = True
             return True
         return False
 
@@ -76,15 +77,15 @@ class Referee:
         if call.thread == self._template and not self._template_has_started:
             self._template_has_started = True
             return call.proceed()
-        ward = self._level.ward_of(call)
-        if ward.may_start_command:
-            ward.may_start_command = False
+        broker = self._level.broker_of(call)
+        if broker.may_start_command:
+            broker.may_start_command = False
             return call.proceed()
         # A missing file raises, so that a search of PATH goes on to the next folder.
         if (program := _named_program(call, name)) in self._blueprint["programs"]:
             self._observe(call, name)
             return call.proceed()  # Landlock holds the list, whatever the path has become by then
-        ward.report(call, "exec", program)
+        broker.report(call, "exec", program)
         call.answer(errno.EACCES)
 
     def _observe(self, call: Notification, name: str) -> None:
@@ -94,7 +95,7 @@ class Referee:
             return
         try:
             for access in set(arguments.accesses(call, name)) - self._observed:
-                packets.send(self._lifeline, ("observed", *access))
+                packets.send(self._lifeline, Observed(*access))
                 self._observed.add(access)
         except OSError:
             return  # a bad pointer or descriptor, which the kernel will refuse too

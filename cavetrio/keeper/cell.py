@@ -1,24 +1,4 @@
-"""A cell: the place that one worker after another runs in. It meters, kills and cleans.
-
-the supervisor says    and the cell answers
-                       ("made",)           with the handles of its site
-("renew",)             ("ready", ...)      also at first; with a ruleset and the workspace, if they are new
-("begin", from, until) ("limit", name, ...) only if it has had to kill everything, or to freeze a step
-                       ("paused", ...)     if the time is up while the work waits for a stalled host
-("resume", until)                          the host has woken, and gives the lost time back
-("end", measure)       ("ended", ...)      once nothing runs, with what it measured
-
-and in a session
-("count",)             ("counted",)        the processes that are there now are not the next step's
-("rest",)                                  the step is over
-("measure",)           ("measured", ...)   likewise, after a last look at its limits
-("halt",)              ("halted", ...)     all is frozen but the sleeping copy; with what there is to keep
-("interrupt", until)                       the step gets SIGINT, and this long to end
-("sweep",)             ("measured", ...)   the interrupted step is over, and what it started has been killed
-("roll back", spare)   ("rolled back",)    with the pidfd of the sleeping copy, if it found one to spare
-                       ("exited", status)  when such a copy dies, as the template is not its parent
-("lend",)              ("lent",)           with its scratch space, for a command's cell
-"""
+"""A cell: the place that one worker after another runs in. It meters, kills and cleans."""
 
 from __future__ import annotations
 
@@ -28,6 +8,7 @@ import time
 
 from ..linux.processes import SIGCONT, interrupt, open_pidfd, send_signal
 from ..linux.sockets import Socket
+from ..wire import cell_messages as messages
 from ..wire import packets
 from . import roles
 from .freezer import Freezer, read_clocks
@@ -36,10 +17,12 @@ from .tree import look_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Sequence
 
-    from ..wire.blueprint import Blueprint, View
-    from .level import Site
+    from ..wire.blueprint import Blueprint
+    from ..wire.keeper_messages import OpenCell
+    from ..wire.message import Message
+    from .level import CellBackend
 
 _QUICKEST_LOOK = 0.005
 _SLOWEST_LOOK = 0.05
@@ -54,19 +37,24 @@ _QUICK_STEP_MS = 2
 
 class Cell:
     def __init__(
-        self, site: Site, blueprint: Blueprint, view: View, link: Socket, size_notes: int | None
+        self,
+        backend: CellBackend,
+        blueprint: Blueprint,
+        order: OpenCell,
+        link: Socket,
+        size_notes: int | None,
     ) -> None:
-        self._site = site
+        self._backend = backend
         self._link = link
-        self._workspace = view["workspace"][0] if view["workspace"] else site.workspace
-        self._meter = Meter(blueprint, site.host_folders, size_notes)
+        self._workspace = shown[0] if (shown := order.view["workspace"]) else backend.workspace
+        self._meter = Meter(blueprint, order.plan, backend.host_folders, size_notes)
         self._is_session = blueprint["role"] == "sessions"
         self._runs_commands = blueprint["role"] == "commands"
         self._has_killed = False
         self._has_begun = False
         self._is_step_unmeasured = False
         self._spared: int | None = None
-        self._freezer = Freezer(site.processes)
+        self._freezer = Freezer(backend.processes)
         self._is_halted = False
         self._began = 0.0
         self._deadline: float | None = None  # None between calls
@@ -76,7 +64,7 @@ class Cell:
 
     def serve(self) -> None:
         """Returns when the supervisor hangs up."""
-        self._send(("made",), self._site.handles())
+        self._send(messages.Made(), self._backend.handles())
         self._announce_ready(is_new=True)
         incoming = select.poll()
         incoming.register(self._link, select.POLLIN)
@@ -91,38 +79,38 @@ class Cell:
             except EOFError:
                 return
             self._deadline, self._clocks = None, {}
-            if message[0] == "begin":
-                self._begin(incoming, *message[1:])
-            else:
-                self._obey(*message)
+            self._obey(message, incoming)
             pause = _QUICKEST_LOOK if self._deadline else _FIRST_IDLE_LOOK
 
-    def _obey(self, order: str, detail: Any = None) -> None:
-        if order == "renew":
-            self._renew()
-        elif order == "end":
-            self._end_call(measure=detail)
-        elif order == "rest":
-            self._thaw()
-        elif order == "resume":
-            self._run_until(detail)
-        elif order == "measure":
-            self._measure_step()
-        elif order == "count":
-            self._counted = {process.identity for process in look_at(self._site.processes())}
-            self._send(("counted",), [])
-        elif order == "halt":
-            self._halt()
-        elif order == "interrupt":
-            self._interrupt(detail)
-        elif order == "sweep":
-            self._sweep()
-        elif order == "roll back":
-            self._roll_back(spare_copy=detail)
-        elif order == "lend":
-            self._send(("lent",), [self._site.lend()])
+    def _obey(self, order: Message, incoming: select.poll) -> None:
+        match order:
+            case messages.Begin():
+                self._begin(incoming, order.began, order.deadline)
+            case messages.Renew():
+                self._renew()
+            case messages.End():
+                self._end_call(measure=order.measure)
+            case messages.Rest():
+                self._thaw()
+            case messages.Resume():
+                self._run_until(order.deadline)
+            case messages.Measure():
+                self._measure_step()
+            case messages.Count():
+                self._counted = {process.identity for process in look_at(self._backend.processes())}
+                self._send(messages.Counted())
+            case messages.Halt():
+                self._halt()
+            case messages.Interrupt():
+                self._interrupt(order.deadline)
+            case messages.Sweep():
+                self._sweep()
+            case messages.RollBack():
+                self._roll_back(spare_copy=order.spare_copy)
+            case messages.Share():
+                self._send(messages.Shared(), self._backend.share())
 
-    def _send(self, message: tuple[object, ...], handles: list[int]) -> None:
+    def _send(self, message: Message, handles: Sequence[int] = ()) -> None:
         try:
             packets.send(self._link, message, handles)
         finally:
@@ -141,7 +129,7 @@ class Cell:
 
     def _begin_step(self) -> None:
         self._is_step_unmeasured = False
-        self._meter.begin_step(self._site.processes())
+        self._meter.begin_step(self._backend.processes())
 
     def _run_until(self, deadline: float) -> None:
         self._deadline, self._last_unblocked = deadline, time.monotonic()
@@ -171,7 +159,7 @@ class Cell:
         is_late = now > deadline + _DEADLINE_GRACE
         if not is_late and now < self._last_unblocked + _SLOWEST_LOOK:
             return
-        tree = look_at(self._site.processes())
+        tree = look_at(self._backend.processes())
         worker = roles.find_worker(tree, self._spared)
         if worker is None:
             if is_late:  # the supervisor will find how it ended
@@ -183,15 +171,15 @@ class Cell:
                 self._stop("timeout")
         elif is_late:
             self._freezer.freeze()
-            self._send(("paused", deadline, self._last_unblocked), [])
+            self._send(messages.Paused(deadline, self._last_unblocked))
 
     def _look_between_calls(self, last_pause: float) -> float:
         """Processes that have not run have started nothing and taken nothing, so their clocks are enough."""
         if self._clocks and self._clocks == read_clocks(self._clocks):
             return min(last_pause * 2, _SLOWEST_IDLE_LOOK)
         self._reap()
-        self._clocks = read_clocks(self._site.processes())
-        if list(self._clocks) != self._site.processes():
+        self._clocks = read_clocks(self._backend.processes())
+        if list(self._clocks) != self._backend.processes():
             self._clocks = {}
         self._enforce()
         return _FIRST_IDLE_LOOK if self._clocks else min(last_pause * 2, _SLOWEST_IDLE_LOOK)
@@ -202,12 +190,12 @@ class Cell:
         if self._is_step_unmeasured:
             self._begin_step()
         self._meter.memory.is_session = self._is_session
-        if limit := self._meter.check(self._site.processes(), *self._site.disk_usage(exactly=is_last)):
+        if limit := self._meter.check(self._backend.processes(), *self._backend.disk_usage(exactly=is_last)):
             self._stop(limit, is_last=is_last)
 
     def _stop(self, limit: str, *, is_last: bool = False) -> None:
         # Said first, so that the supervisor has the reason by the time it sees the worker die.
-        self._send(("limit", limit, *self._meter.figures), [])
+        self._send(messages.LimitPassed(*self._meter.figures, limit))
         is_in_step = self._is_session and (is_last or self._deadline is not None)
         if is_in_step and not (self._is_halted or self._has_killed):
             self._is_halted = True
@@ -223,11 +211,11 @@ class Cell:
     def _measure_step(self) -> None:
         self._enforce(is_last=True)
         self._thaw()
-        self._send(("measured", *self._meter.figures), [])
+        self._send(messages.Measured(*self._meter.figures))
 
     def _sort_processes(self) -> tuple[int | None, int | None, set[int]]:
         """The worker, its sleeping copy, and the processes of earlier steps."""
-        tree = look_at(self._site.processes())
+        tree = look_at(self._backend.processes())
         found = roles.find_worker(tree, self._spared), roles.find_copy(tree)
         worker, copy = (process.pid if process else None for process in found)
         own = set(filter(None, (worker, copy)))
@@ -235,7 +223,7 @@ class Cell:
 
     def _kill_the_steps_own(self, *, spare_copy: bool = True) -> None:
         worker, copy, earlier = self._sort_processes()
-        self._site.kill(but={*filter(None, (worker, spare_copy and copy)), *earlier})
+        self._backend.kill(but={*filter(None, (worker, spare_copy and copy)), *earlier})
         self._reap()
 
     def _halt(self) -> None:
@@ -244,12 +232,12 @@ class Cell:
         worker, copy, earlier = self._sort_processes()
         if copy:
             send_signal(copy, SIGCONT)  # the supervisor has a question for it
-        self._send(("halted", bool(worker), bool(copy), bool(earlier), *self._meter.figures), [])
+        self._send(messages.Halted(*self._meter.figures, bool(worker), bool(copy), bool(earlier)))
 
     def _interrupt(self, deadline: float) -> None:
         """As at a terminal, the processes that the step has started get the signal too."""
         _, copy, earlier = self._sort_processes()
-        for pid in set(self._site.processes()) - {copy, *earlier}:
+        for pid in set(self._backend.processes()) - {copy, *earlier}:
             interrupt(pid)
         self._is_halted = False
         self._run_until(deadline)
@@ -262,11 +250,11 @@ class Cell:
         if not (self._is_halted or self._has_killed):
             self._kill_the_steps_own(spare_copy=False)  # one of them may have taken its name
         self._thaw()
-        self._send(("measured", *self._meter.figures), [])
+        self._send(messages.Measured(*self._meter.figures))
 
     def _kill(self, *, spare_copy: bool) -> int | None:
-        copy = roles.find_copy(look_at(self._site.processes())) if spare_copy else None
-        self._site.kill(but=[copy.pid] if copy else [])
+        copy = roles.find_copy(look_at(self._backend.processes())) if spare_copy else None
+        self._backend.kill(but=[copy.pid] if copy else [])
         self._is_halted = False
         self._freezer.thaw()
         self._reap()
@@ -280,14 +268,14 @@ class Cell:
         """What a stopped step has used must not stop the next one too."""
         self._meter.reset()
         self._begin_step()
-        if self._site.disk_usage(exactly=True)[1]:
+        if self._backend.disk_usage(exactly=True)[1]:
             self._meter.excuse_full_disk()
 
     def _reap(self) -> None:
-        for pid, status, usage in self._site.reap():
+        for pid, status, usage in self._backend.reap():
             self._meter.add_orphan(usage)
             if pid == self._spared:
-                self._send(("exited", status), [])
+                self._send(messages.CopyExited(status))
 
     def _roll_back(self, *, spare_copy: bool) -> None:
         figures = self._meter.figures
@@ -295,7 +283,7 @@ class Cell:
         if not self._spared:
             self._start_afresh()  # for a new interpreter
         self._has_killed = False
-        self._send(("rolled back", *figures), [open_pidfd(self._spared)] if self._spared else [])
+        self._send(messages.RolledBack(*figures), [open_pidfd(self._spared)] if self._spared else [])
 
     def _end_call(self, *, measure: bool) -> None:
         if measure:
@@ -303,18 +291,18 @@ class Cell:
         self._spared = None
         self._kill(spare_copy=False)
         meter = self._meter
-        self._send(("ended", meter.cpu_seconds, meter.orphans_seconds, meter.memory.peak), [])
+        self._send(messages.Ended(meter.cpu_seconds, meter.orphans_seconds, meter.memory.peak))
 
     def _renew(self) -> None:
         self._kill(spare_copy=False)
         self._has_killed = self._has_begun = False
-        is_new = self._site.renew()
+        is_new = self._backend.renew()
         self._meter.reset()
         self._announce_ready(is_new=is_new)
 
     def _announce_ready(self, *, is_new: bool) -> None:
         if not is_new:
-            return self._send(("ready",), [])
-        ruleset, folder_times = self._site.ruleset()
-        handles = [ruleset, os.open(self._site.workspace, os.O_RDONLY | os.O_DIRECTORY)]
-        self._send(("ready", self._workspace, self._site.environment, folder_times), handles)
+            return self._send(messages.Ready())
+        ruleset, folder_times = self._backend.ruleset()
+        handles = [ruleset, os.open(self._backend.workspace, os.O_RDONLY | os.O_DIRECTORY)]
+        self._send(messages.Renewed(self._workspace, self._backend.environment, folder_times), handles)

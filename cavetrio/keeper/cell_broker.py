@@ -8,12 +8,14 @@ import errno
 
 from ..linux.sockets import Socket
 from ..wire import packets
+from ..wire.cell_messages import Denied
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..linux.seccomp import Notification
+    from ..wire.blueprint import CellPlan
     from .guard_link import GuardLink
 
 _MOST_THREADS = 256
@@ -26,12 +28,13 @@ class Refused(Exception):
         self.target = target
 
 
-class Ward:
-    """Each level has its own kind. The template's has neither link nor gate."""
+class CellBroker:
+    """Each level has its own kind. The template's has neither link nor proxy_link."""
 
-    def __init__(self, link: Socket | None, gate: Socket | None) -> None:
+    def __init__(self, plan: CellPlan, link: Socket | None, proxy_link: Socket | None) -> None:
+        self.plan = plan
         self.link = link
-        self.gate = gate  # takes the connections that the supervisor is to serve
+        self.proxy_link = proxy_link  # takes the connections that the supervisor is to serve
         self.guard: GuardLink | None = None  # if the cell shows any of the host's own folders
         self.may_start_command = False
         self._waiting: set[Notification] = set()
@@ -89,6 +92,6 @@ class Ward:
         try:
             call.check_waiting()
             if self.link:
-                packets.send(self.link, ("denied", kind, target), flags=_socket.MSG_DONTWAIT)
+                packets.send(self.link, Denied(kind, target), flags=_socket.MSG_DONTWAIT)
         except OSError:
             return  # the call is over, or the supervisor has more reports than it has read

@@ -21,8 +21,8 @@ from .cell_broker import Refused
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..linux.seccomp import Notification
-    from ..wire.blueprint import Blueprint
-    from .cell_broker import Ward
+    from ..wire.blueprint import CellPlan
+    from .cell_broker import CellBroker
 
 _LONGEST_ADDRESS = 128
 _MAPPED_IPV4 = bytes(10) + b"\xff\xff"
@@ -57,10 +57,10 @@ class Address:
     def is_local(self) -> bool:
         return self.host.startswith("127.") or self.host in ("::1", "::", "0.0.0.0")
 
-    def is_listed(self, blueprint: Blueprint) -> bool:
+    def is_listed(self, plan: CellPlan) -> bool:
         """Whether the supervisor serves it."""
-        is_stand_in = self.host.startswith(_STAND_INS) and self.port in blueprint["stand_in_ports"]
-        return is_stand_in or (self.host, self.port) in blueprint["addresses"]
+        is_stand_in = self.host.startswith(_STAND_INS) and self.port in plan["stand_in_ports"]
+        return is_stand_in or (self.host, self.port) in plan["addresses"]
 
 
 def connect(descriptor: int, address: bytes) -> None:
@@ -102,11 +102,13 @@ def pair_with(client: _socket.socket) -> Socket:
             server.close()
 
 
-def connect_to_supervisor(call: Notification, ward: Ward, client: _socket.socket, address: Address) -> None:
-    if ward.gate is None:
+def connect_to_supervisor(
+    call: Notification, broker: CellBroker, client: _socket.socket, address: Address
+) -> None:
+    if broker.proxy_link is None:
         raise Refused(str(address))  # the template is no call, so it has no rights
     with pair_with(client) as server:
         client.send(f"{address.host} {address.port}\n".encode(), _socket.MSG_DONTWAIT)
         # Never queued for later, when the cell may be serving another call.
         call.check_waiting()
-        packets.send_bytes(ward.gate, b"+", [server.fileno()], _socket.MSG_DONTWAIT)
+        packets.send_bytes(broker.proxy_link, b"+", [server.fileno()], _socket.MSG_DONTWAIT)

@@ -1,18 +1,4 @@
-"""The keeper's end of one cell's link to its guard, which watches the cell's host folders from the host.
-
-the keeper says
-("writing",)                        before the cell's first write in a while
-("renaming",)                       before the first rename among those writes
-("quiet",)                          once all of those writes are over
-("asks", id, verb, path, source)    before a write that may concern a guarded path
-("refused", path)                   of a hidden file that a process has tried to read
-
-the guard says                      and the keeper answers
-("masks", number, masks)            ("applied", number, whether each path was found)
-("hide", masks)                     nothing: these are a few, ahead of the next "masks"
-("sweep",)                          ("swept",), after a "quiet" if that is true
-("answer", id, errno or None)
-"""
+"""The keeper's end of one cell's link to its guard, which watches the cell's host folders from the host."""
 
 from __future__ import annotations
 
@@ -26,6 +12,7 @@ import time
 
 from ..linux.pathnames import nearest
 from ..linux.processes import poll_one, read_proc
+from ..wire import guard_messages as messages
 from ..wire import packets
 from ..wire.watched import WATCHED
 from . import arguments, size_notes
@@ -34,11 +21,11 @@ from .level import binds_of
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
     from ..linux.seccomp import Notification
     from ..linux.sockets import Socket
     from ..wire.blueprint import Blueprint, Masks, Verb, View
+    from ..wire.message import Message
 
 _VERBS: dict[str, Verb] = {
     **dict.fromkeys(("open", "openat", "creat"), "write"),
@@ -109,7 +96,7 @@ class GuardLink:
         with self._lock:
             self._note_writer(call.thread)
             if verb == "rename" and not self._is_renaming:
-                self._announce("renaming")
+                self._announce(messages.Renaming())
                 self._is_renaming = True
             how = call.arguments[flags] if isinstance(flags, int) else os.O_TRUNC
             if verb != "make" and not (how & os.O_EXCL or self._is_closed):
@@ -118,20 +105,20 @@ class GuardLink:
                     self._notes.note(call.thread, path, self._is_metered, discards=discards)
             if question := self._question(call, name, verb, paths):
                 self._asked[number := next(self._ids)] = call, carry_on
-                if self._tell("asks", number, *question):
+                if self._tell(messages.Question(number, *question)):
                     return
                 del self._asked[number]  # the masks still hold, and what it makes is judged afterwards
             carry_on()
 
     def _note_writer(self, thread: int) -> None:
         if not self._is_writing:
-            self._announce("writing")
+            self._announce(messages.Writing())
             self._is_writing, self._is_renaming = True, False
             os.eventfd_write(self._alarm, 1)
         self._writers[thread], self._has_just_written = None, True
 
-    def _announce(self, word: str) -> None:
-        if self._is_closed or not self._tell(word):
+    def _announce(self, message: Message) -> None:
+        if self._is_closed or not self._tell(message):
             raise OSError(errno.EIO, "the guard has gone")
 
     def _is_metered(self, real: str) -> bool:
@@ -161,13 +148,13 @@ class GuardLink:
     def note_if_hidden(self, path: str) -> None:
         """A process is about to read this real path."""
         if self._hidden and nearest(path, self._hidden) and self._has_room():
-            self._tell("refused", path)
+            self._tell(messages.ReadRefused(path))
 
     def _has_room(self) -> bool:
         """Most of the link's buffer is kept for the messages that cannot wait."""
         return not self._is_closed and bool(poll_one(self._link.fileno(), select.POLLOUT) & select.POLLOUT)
 
-    def _tell(self, *message: object) -> bool:
+    def _tell(self, message: Message) -> bool:
         try:
             packets.send(self._link, message, flags=_socket.MSG_DONTWAIT)
         except OSError:
@@ -198,28 +185,28 @@ class GuardLink:
             if self._alarm in ready:
                 os.eventfd_read(self._alarm)
             if self._link.fileno() in ready:
-                self._obey(*packets.receive(self._link)[0])
+                self._obey(packets.receive(self._link)[0])
             if self._is_writing and time.monotonic() >= due:
                 due = time.monotonic() + _QUIET_MS / 1000
                 has_just_written, self._has_just_written = self._has_just_written, False
                 if not has_just_written or len(self._writers) > _MOST_WRITERS:
                     self._sweep()
 
-    def _obey(self, word: str, *details: Any) -> None:
-        if word == "masks":
-            number, masks = details
-            self._note_masks(masks)
-            packets.send(self._link, ("applied", number, self._apply(masks)))
-        elif word == "hide":
-            self._apply(*details)
-        elif word == "sweep":
-            for _ in range(_SWEEP_TRIES):
-                if self._sweep():
-                    break
-                time.sleep(_SWEEP_PAUSE)
-            packets.send(self._link, ("swept",))
-        else:
-            self._answer(*details)
+    def _obey(self, order: Message) -> None:
+        match order:
+            case messages.NewMasks():
+                self._note_masks(order.masks)
+                packets.send(self._link, messages.Applied(order.number, self._apply(order.masks)))
+            case messages.Hide():
+                self._apply(order.masks)
+            case messages.CheckWriters():
+                for _ in range(_SWEEP_TRIES):
+                    if self._sweep():
+                        break
+                    time.sleep(_SWEEP_PAUSE)
+                packets.send(self._link, messages.WritersChecked())
+            case messages.Answer():
+                self._answer(order.number, order.error)
 
     def _answer(self, number: int, error: int | None) -> None:
         with self._lock:
@@ -238,7 +225,7 @@ class GuardLink:
                 if now is None or now != (before or now):
                     del self._writers[thread]
             if self._is_writing and not (self._writers or self._asked) and self._has_room():
-                self._is_writing = not self._tell("quiet")
+                self._is_writing = not self._tell(messages.Quiet())
             return not self._writers or bool(self._asked)
 
     def close(self) -> None:

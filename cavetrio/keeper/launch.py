@@ -9,6 +9,7 @@ from ..linux import landlock, namespaces, prctl, processes, seccomp
 from ..linux.sockets import Socket
 from ..wire import packets
 from ..wire.frames import CHANNEL
+from ..wire.keeper_messages import TemplateConfined
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from .level import Level
 
 
-def become_template(level: Level, blueprint: Blueprint, control: int, keeper: Socket) -> NoReturn:
+def become_template(
+    level: Level, blueprint: Blueprint, control: int, keeper: Socket, lifeline: Socket
+) -> NoReturn:
     # While /proc can still be written: if memory runs out, the kernel should pick us, not the host.
     namespaces.write_setting("/proc/self/oom_score_adj", "1000")
     # Mounts and capabilities come first, as a process under Landlock can mount nothing.
@@ -30,17 +33,17 @@ def become_template(level: Level, blueprint: Blueprint, control: int, keeper: So
     _lower_limit(resource.RLIMIT_CORE, 1)  # unlike 0, this also stops a dump into the host's crash handler
     prctl.forbid_new_privileges()
     landlock.enforce(ruleset)
-    packets.send(keeper, ("confined",), [seccomp.load_with_listener(blueprint["filter"])])
+    packets.send(keeper, TemplateConfined(), [seccomp.load_with_listener(blueprint["filter"])])
     os.dup2(control, CHANNEL)
     os.set_inheritable(CHANNEL, True)
-    processes.close_all_but(CHANNEL)
+    os.set_inheritable(lifeline.fileno(), False)  # it stays only to report a failure of the exec
+    processes.close_all_but(CHANNEL, lifeline.fileno())
     # A new interpreter, not this one: our /proc/self/exe leads to the host's writable mount, and the
     # start-up hooks of installed libraries should run confined.
     try:
         os.execve(blueprint["command"][0], blueprint["command"], blueprint["environment"] | environment)
-    except OSError as error:  # the lifeline is closed, but the supervisor reads stderr too
-        os.write(2, os.fsencode(f"the interpreter did not start: {error}"))
-        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise RuntimeError(f"the interpreter did not start: {error}") from None
 
 
 def _lower_limit(kind: int, most: int) -> None:

@@ -9,6 +9,7 @@ from ..linux.pathnames import nearest
 from ..linux.processes import SIGKILL, Descriptor, open_pidfd, poll_one
 from ..linux.sockets import Socket
 from ..wire import packets
+from ..wire.keeper_messages import KeeperKilled, SetupFailed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
 
     from ..linux.seccomp import Notification
     from ..wire.blueprint import BindMode, Blueprint, View
-    from .cell_broker import Ward
+    from ..wire.keeper_messages import OpenCell
+    from .cell_broker import CellBroker
 
-    class Site(Protocol):
+    class CellBackend(Protocol):
         """One cell's processes and scratch space."""
 
         workspace: str  # the temporary one
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
         host_folders: list[str]  # what a call can fill on the host's disks
 
         def handles(self) -> list[int]:
-            """A pidfd that outlasts all the cell's processes, the name server, and what workers join."""
+            """A pidfd that outlasts its processes, what workers join, and any name server of its own."""
 
         def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
             """A worker's Landlock layer, which holds while these folders keep these modification times."""
@@ -39,7 +41,9 @@ if TYPE_CHECKING:
 
         def reap(self) -> list[tuple[int, int, struct_rusage]]: ...
         def disk_usage(self, *, exactly: bool) -> tuple[int, bool]: ...
-        def lend(self) -> int: ...
+        def share(self) -> list[int]:
+            """Descriptors with which another cell can use this one's scratch space and loopback."""
+
         def renew(self) -> bool:
             """Leave no trace of the last call. True if the ruleset and workspace must be sent again."""
 
@@ -52,24 +56,24 @@ if TYPE_CHECKING:
             """In the process that is to be the template. Returns its Landlock layer and its variables."""
 
         def adopt_template(self, pid: int) -> None: ...
-        def start_cell(self, view: View, links: CellLinks) -> int | None:
+        def start_cell(self, order: OpenCell, links: CellDescriptors) -> int | None:
             """Returns a descriptor that has been added to `watched`, if there is one."""
 
-        def ward_of(self, call: Notification) -> Ward: ...
+        def broker_of(self, call: Notification) -> CellBroker: ...
 
 
 _EXIT_PATIENCE_MS = 2000
 
 
-class CellLinks:
+class CellDescriptors:
     """The descriptors that come with the order for a cell."""
 
-    def __init__(self, descriptors: list[int], *, is_guarded: bool) -> None:
-        link, gate, *rest = descriptors
+    def __init__(self, order: OpenCell, descriptors: list[int]) -> None:
+        link, proxy_link, *rest = descriptors
         self.link = Socket(fileno=link)
-        self.gate = Socket(fileno=gate)
-        self.guard = Socket(fileno=rest.pop(0)) if is_guarded else None
-        self.borrowed = rest[0] if rest else None  # a session's scratch space
+        self.proxy_link = Socket(fileno=proxy_link)
+        self.guard = Socket(fileno=rest.pop(0)) if order.is_guarded else None
+        self.shared = rest  # from `CellBackend.share`, if this cell is to join another
 
 
 def binds_of(blueprint: Blueprint, view: View) -> dict[str, BindMode]:
@@ -106,7 +110,7 @@ def run_and_exit(link: Socket, job: Callable[[], object]) -> NoReturn:
 
 
 def report_failure(link: Socket, error: Exception) -> None:
-    packets.send(link, ("failed", f"{type(error).__name__}: {error}"))
+    packets.send(link, SetupFailed(f"{type(error).__name__}: {error}", getattr(error, "errno", None)))
 
 
 def fork(link: Socket, job: Callable[[], object]) -> int:
@@ -125,4 +129,4 @@ def fork_keeper(lifeline: Socket, control: int, job: Callable[[], object]) -> No
         if not poll_one(has_exited, select.POLLIN, _EXIT_PATIENCE_MS):
             os.kill(keeper, SIGKILL)
     if os.WIFSIGNALED(os.waitpid(keeper, 0)[1]):
-        packets.send(lifeline, ("killed",))
+        packets.send(lifeline, KeeperKilled())

@@ -1,9 +1,4 @@
-"""The keeper of one plan. It starts the template and the cells, and when it exits, they all die.
-
-supervisor -> keeper   ("plan", blueprint, view)   once, with the template's control socket and the files
-                       ("cell", view, is_guarded)  with the descriptors of `CellLinks`
-keeper -> supervisor   ("failed", reason), ("killed",), or ("exited", status) of the template
-"""
+"""The keeper of one runtime. It starts the template and the cells, and when it exits, they all die."""
 
 from __future__ import annotations
 
@@ -12,12 +7,14 @@ import os
 import select
 import sys
 
+from ..linux import namespaces
 from ..linux.processes import open_pidfd
 from ..linux.sockets import Socket, packet_pair
 from ..wire import bulk, packets
-from .broker import Referee
+from ..wire.keeper_messages import OpenCell, StartTemplate, TemplateConfined, TemplateExited
+from .broker import SyscallBroker
 from .launch import become_template
-from .level import CellLinks, fork, run_and_exit
+from .level import CellDescriptors, fork, run_and_exit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,13 +38,22 @@ def _start(lifeline: Socket, host: int) -> None:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     if lifeline.fileno() not in _wait_for_any(lifeline.fileno(), host):
         return
-    (_, blueprint, view), (control, files) = packets.receive(lifeline)
+    order, (control, files, *user_namespace) = packets.expect(lifeline, StartTemplate)
+    blueprint = order.blueprint
     blueprint["files"] = bulk.read(blueprint["files"], files)
     if blueprint["level"] == "namespaces":
         from .with_namespaces.level import run
+
+        namespaces.enter_user_namespace(*user_namespace)
     else:
         from .with_landlock.level import run
-    run(blueprint, view, lifeline, control, lambda level: _serve(level, blueprint, lifeline, host, control))
+    run(
+        blueprint,
+        order.view,
+        lifeline,
+        control,
+        lambda level: _serve(level, blueprint, lifeline, host, control),
+    )
 
 
 def _wait_for_any(*descriptors: int) -> list[int]:
@@ -62,11 +68,11 @@ def _serve(level: Level, blueprint: Blueprint, lifeline: Socket, host: int, cont
     ours, theirs = packet_pair()
     with ours:
         with theirs:
-            template = fork(lifeline, lambda: become_template(level, blueprint, control, theirs))
+            template = fork(lifeline, lambda: become_template(level, blueprint, control, theirs, lifeline))
         os.close(control)
         level.adopt_template(template)
-        _, (listener,) = packets.receive(ours)
-    referee = Referee(level, blueprint, listener, template, lifeline)
+        _, (listener,) = packets.expect(ours, TemplateConfined)
+    broker = SyscallBroker(level, blueprint, listener, template, lifeline)
     template_exit = open_pidfd(template)
     events = select.epoll()
     for descriptor in (lifeline.fileno(), listener, host, template_exit, *level.watched):
@@ -75,15 +81,15 @@ def _serve(level: Level, blueprint: Blueprint, lifeline: Socket, host: int, cont
         for descriptor, flags in events.poll():
             if descriptor == listener:
                 if flags & select.EPOLLIN:
-                    referee.answer_next()
+                    broker.answer_next()
             elif descriptor == host:
                 return
             elif descriptor == template_exit:
-                return packets.send(lifeline, ("exited", os.waitpid(template, 0)[1]))
+                return packets.send(lifeline, TemplateExited(os.waitpid(template, 0)[1]))
             elif descriptor in level.watched:
                 events.unregister(descriptor)
                 level.watched.pop(descriptor)()
             else:
-                (_, view, is_guarded), descriptors = packets.receive(lifeline)
-                if handle := level.start_cell(view, CellLinks(descriptors, is_guarded=is_guarded)):
+                order, descriptors = packets.expect(lifeline, OpenCell)
+                if handle := level.start_cell(order, CellDescriptors(order, descriptors)):
                     events.register(handle, select.EPOLLIN)

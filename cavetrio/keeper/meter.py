@@ -16,15 +16,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from resource import struct_rusage
 
-    from ..wire.blueprint import Blueprint
+    from ..wire.blueprint import Blueprint, CellPlan
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _BLOCK = 512
 
 
 class Meter:
-    def __init__(self, blueprint: Blueprint, host_folders: list[str], size_notes: int | None) -> None:
-        self._limits = blueprint["limits"]
+    def __init__(
+        self, blueprint: Blueprint, plan: CellPlan, host_folders: list[str], size_notes: int | None
+    ) -> None:
+        self._limits = plan
         self._own_processes = int(blueprint["role"] != "tools")  # a command's parent, or a session's copy
         self._has_own_network = blueprint["level"] == "namespaces"
         own_filesystem = layout.SCRATCH if blueprint["level"] == "namespaces" else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from ..api.sandbox import _in_this_task_tree
+from ..api.client import open_client
 from ..errors import LimitExceeded, SandboxError
 from ..linux.pathnames import is_beneath
 from ..policy import Policy, load_policy
@@ -20,15 +20,13 @@ from ..policy.language.model import Rules
 from ..policy.syscalls.clauses import calls_named
 from ..results import Result
 from ..supervisor.core import Supervisor
-from ..supervisor.host_functions import HostFunctions, call_here
-from ..supervisor.job import Job
-from ..supervisor.lane import Observer
-from ..supervisor.setup import Options, policy_root
+from ..supervisor.request import Request, ToolCall
+from ..supervisor.run import Run
+from ..supervisor.setup import Observer, Options, policy_root
 from ..wire import codec
 from ..wire.watched import FORKS, WATCHED
 from .folding import Need, is_broad, is_spellable
-from .summarise import Observation as Record
-from .summarise import summarise
+from .summarise import Observation, summarise
 
 _COARSEST_STAMP = 2 * 10**9  # nanoseconds, on FAT
 # What no result shows the use of, by the code of running out.
@@ -37,6 +35,8 @@ _UNMEASURED = {"cave_sandbox_process_limit": ("processes", "threads"), "cave_san
 
 @attrs.frozen
 class Lesson:
+    """The policy that was learned, and what its user should know of how."""
+
     policy: dict[str, Any]
     result: Result  # of the run under the ceiling
     second: Result | None  # of the run under `policy`, if there was one
@@ -49,7 +49,9 @@ class NotLearned(SandboxError):
     """The run failed, under the ceiling or under the policy that was learned."""
 
 
-async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify: bool | None) -> Lesson:
+async def learn(
+    options: Options, make_request: Callable[[Supervisor], Request], verify: bool | None
+) -> Lesson:
     """`options.ceiling` bounds every run. Unless `verify` says, only a run with no effects is repeated."""
     ceiling = load_policy(options.ceiling, root=policy_root(options))
     granted = (rule for rules in ceiling.sections().values() for rule in rules.allow_syscalls)
@@ -60,11 +62,11 @@ async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify:
     observed = attrs.evolve(
         options, policy=_runnable(ceiling, options.secrets), ceiling=None, observer=observer
     )
-    job, result, effect = await _run(observed, make_job)
-    plan = job.lane.plan
-    record = _record(observer.seen, job, result, began)
+    run, result, effect = await _run(observed, make_request)
+    plan = run.request.plan
+    record = _record(observer.seen, run, result, began)
     effects = tuple(_effects(record, plan, effect))
-    section = "commands" if job.kind == "run" else f"tools.{job.name}"
+    section = plan.section
     policy = summarise(record, plan, ceiling, section)
     written = load_policy(policy).sections().values()
     granted_paths = dict.fromkeys(rule.value for rules in written for rule in rules.write)
@@ -75,7 +77,7 @@ async def learn(options: Options, make_job: Callable[[Supervisor], Job], verify:
         return Lesson(policy, result, None, effects, tuple(raised), host_code)
     while True:
         try:
-            _, second, _ = await _run(attrs.evolve(options, policy=policy), make_job)
+            _, second, _ = await _run(attrs.evolve(options, policy=policy), make_request)
         except SandboxError as error:
             names = _UNMEASURED.get(error.code, ()) if isinstance(error, LimitExceeded) else ()
             used = {**record.used, **{name: getattr(plan.rules.limits, name) for name in names}}
@@ -101,42 +103,42 @@ def _runnable(ceiling: Policy, secrets: Mapping[str, str]) -> Policy:
     return Policy(base, commands, sessions, tools, {}, ceiling.files)
 
 
-async def _run(options: Options, make_job: Callable[[Supervisor], Job]) -> tuple[Job, Result, str]:
+async def _run(options: Options, make_request: Callable[[Supervisor], Request]) -> tuple[Run, Result, str]:
     """Also returns the tool's declared effect. By the return, the observer has seen everything."""
-    supervisor = Supervisor(options, HostFunctions({}, call_here))
-    async with _in_this_task_tree(supervisor):
-        await supervisor.open()
-        job = make_job(supervisor)
-        result = await supervisor.run(job)
+    async with open_client(options) as client:
+        supervisor = client.supervisor
+        run = Run(request := make_request(supervisor))
+        result = await client.bridge.run(lambda: supervisor.run(run))
     if result.exit_code:
         hint = "Only a run that passes shows all that is needed. Correct the command, or widen the ceiling."
         raise NotLearned(
-            "cave_sandbox_not_learned", f"{job.name} exited with {result.exit_code}", hint, result
+            "cave_sandbox_not_learned", f"{request.name} exited with {result.exit_code}", hint, result
         )
-    return job, result, supervisor.tools[job.name].effect if job.kind == "call" else "read"
+    return run, result, supervisor.tools[request.name].effect if request.tool_name else "read"
 
 
-def _record(seen: set[tuple[str, str]], job: Job, result: Result, began: int) -> Record:
-    plan, usage = job.lane.plan, result.usage
+def _record(seen: set[tuple[str, str]], run: Run, result: Result, began: int) -> Observation:
+    request, plan, usage = run.request, run.request.plan, result.usage
+    params = request.params if isinstance(request, ToolCall) else b""
     # Python does without its caches, which it reads and writes unasked.
     paths = [(verb, path) for verb, path in seen if path.startswith("/") and "/__pycache__" not in path]
     executed = [path for verb, path in paths if verb == "exec"]
-    return Record(
+    return Observation(
         needs={
             need for verb, path in paths if not is_scratch(path) and (need := _need(verb, path, began, plan))
         },
-        workspace=job.workspace,
-        programs=set(_programs(executed, job, began)),
+        workspace=request.workspace.host_path,
+        programs=set(_programs(executed, request, began)),
         has_forked=("fork", "") in seen,
         syscalls={name for verb, name in seen if verb == "syscall"},
-        connections=list(job.connections),
+        connections=list(run.transcript.connections),
         used={
             "timeout": usage.wall_seconds,
             "cpu": usage.cpu_seconds,
             "memory": usage.peak_memory_bytes,
             "disk": sum(map(len, result.files.values())),
             "output": max(len(result.stdout), len(result.stderr)),
-            "message": max(len(codec.encode(result.value)), len(job.request.get("params", b""))),
+            "message": max(len(codec.encode(result.value)), len(params)),
         },
     )
 
@@ -166,16 +168,16 @@ def _has_changed(path: str, began: int) -> bool:
     return stamp >= began - (0 if stamp % 10**9 else _COARSEST_STAMP)
 
 
-def _programs(executed: Iterable[str], job: Job, began: int) -> Iterator[str | None]:
-    plan = job.lane.plan
+def _programs(executed: Iterable[str], request: Request, began: int) -> Iterator[str | None]:
+    plan = request.plan
     for path in map(os.path.normpath, executed):
-        if os.path.isfile(path) and explain_path(plan, "read", path, job.workspace).allowed:
+        if os.path.isfile(path) and explain_path(plan, "read", path, request.workspace.host_path).allowed:
             yield None if _has_changed(path, began) or not is_spellable(path) else path
         elif os.path.dirname(path) not in plan.search_path and not is_beneath(path, "/proc"):
             yield None  # made in the call's own space, or removed since
 
 
-def _effects(record: Record, plan: Plan, declared: str) -> Iterator[str]:
+def _effects(record: Observation, plan: Plan, declared: str) -> Iterator[str]:
     changed = (need.path for need in record.needs if need.access == "write")
     if any(
         not is_beneath(path, "/dev") and explain_path(plan, "write", path, record.workspace).allowed

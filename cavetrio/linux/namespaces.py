@@ -33,8 +33,12 @@ def write_setting(path: str, value: str) -> None:
         setting.write(value.encode())
 
 
-def enter_user_namespace() -> None:
-    """Gain every capability over namespaces made from here on, and lose all those over the host."""
+def enter_user_namespace(existing: int | None = None) -> None:
+    """Gain every capability over the namespaces that belong to it, and lose all those over the host."""
+    if existing is not None:
+        join(existing)
+        os.close(existing)
+        return
     user, group = os.geteuid(), os.getegid()
     unshare(USER)
     write_setting("/proc/self/setgroups", "deny")

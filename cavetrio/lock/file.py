@@ -15,7 +15,7 @@ from ..errors import PolicyError
 from ..policy import Policy
 from ..results import Tool
 from ..staging import Staged
-from ..supervisor.requests import PathLike
+from ..supervisor.arguments import PathLike
 from . import fingerprints
 from .fingerprints import Digests
 
@@ -25,7 +25,9 @@ _MOST_CHANGES = 20
 _REBUILD = "Restore it from version control, or write it again with `cavetrio build`."
 
 
-class _Policy(msgspec.Struct, forbid_unknown_fields=True):
+class _PolicyDigests(msgspec.Struct, forbid_unknown_fields=True):
+    """The digest of each of a policy's settings, and of them all."""
+
     sha256: str  # of `settings`, and the same as in audit records
     settings: Digests
 
@@ -41,18 +43,21 @@ _Pinned = TypeVar("_Pinned", _Declaration, str)
 
 
 class _Contents(msgspec.Struct, Generic[_Pinned], forbid_unknown_fields=True):
+    """All that a lock file holds."""
+
     version: int
     entry: str | None
     sources: Digests
-    policy: _Policy
+    policy: _PolicyDigests
     tools: dict[str, _Pinned]  # in version 1, one digest of each tool, with its description and schemas
 
 
 class Lock:
+    """A lock file that has been read, to compare a sandbox with."""
+
     def __init__(self, path: PathLike) -> None:
         self._path = os.fspath(path)
         self._contents = _read(self._path)
-        self.version = self._contents.version
 
     def check_inputs(self, policy: Policy, staged: Staged) -> None:
         """All that can be compared before any of the user's code has run."""
@@ -108,7 +113,7 @@ def _describe(
         VERSION,
         fingerprints.entry_name(staged),
         fingerprints.of_sources(staged, policy, but=os.path.realpath(path)),  # an include may match the lock
-        _Policy(fingerprints.digest(settings), settings),
+        _PolicyDigests(fingerprints.digest(settings), settings),
         _declarations(tools),
     )
 

@@ -6,6 +6,7 @@ imported until its loop is met.
 
 from .running import (
     cancel_scope,
+    cancellation_type,
     checkpoint,
     checkpoint_if_cancelled,
     current_loop,
@@ -16,23 +17,28 @@ from .running import (
     new_event,
     notify_closing,
     open_nursery,
+    protected,
     sleep,
     wait_readable,
     wait_writable,
 )
+from .task_set import TaskSet
 from .threads import ThreadEvent, in_limited_thread, in_thread, lend_interpreter
-from .types import CancelScope, Event, Loop, Nursery
+from .types import CancelScope, Flag, Loop, Nursery, TaskStarter
 from .waiting import Semaphore, WaitQueue
 
 __all__ = [
     "CancelScope",
-    "Event",
+    "Flag",
     "Loop",
     "Nursery",
     "Semaphore",
+    "TaskSet",
+    "TaskStarter",
     "ThreadEvent",
     "WaitQueue",
     "cancel_scope",
+    "cancellation_type",
     "checkpoint",
     "checkpoint_if_cancelled",
     "current_loop",
@@ -46,6 +52,7 @@ __all__ = [
     "new_event",
     "notify_closing",
     "open_nursery",
+    "protected",
     "sleep",
     "wait_readable",
     "wait_writable",

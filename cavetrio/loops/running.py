@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
-from .types import CancelScope, Event, HasDescriptor, Library, Loop, Nursery
+from .types import CancelScope, Flag, HasDescriptor, Library, Loop, Nursery, T
 
 
 def is_trio() -> bool:
@@ -31,6 +31,15 @@ def _library() -> Library:
     return _load(is_trio())
 
 
+def cancellation_type() -> type[BaseException]:
+    return _library().cancellation
+
+
+def protected(work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    """Run work so that Ctrl-C can reach it only where it waits."""
+    return _library().protected(work)
+
+
 def cancel_scope(*, shield: bool = False) -> CancelScope:
     return _library().cancel_scope(shield=shield)
 
@@ -49,7 +58,7 @@ def open_nursery() -> AbstractAsyncContextManager[Nursery]:
     return _library().open_nursery()
 
 
-def new_event() -> Event:
+def new_event() -> Flag:
     return _library().new_event()
 
 

@@ -111,7 +111,9 @@ async def _call_in_thread(function: Callable[[], T], abandon_on_cancel: bool) ->
             errors.append(error)
         done.set()
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="cavetrio", daemon=True)
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=[run], name="cavetrio work", daemon=True
+    )
     try:
         thread.start()
     except RuntimeError:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from .running import new_event
-from .types import Event
+from .types import Flag
 
 
 class WaitQueue:
     """Tasks that sleep until they are woken, the longest asleep first."""
 
     def __init__(self) -> None:
-        self._sleepers: dict[Event, None] = {}
+        self._sleepers: dict[Flag, None] = {}
 
     def __len__(self) -> int:
         return len(self._sleepers)

@@ -11,16 +11,19 @@ import errno
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from .types import Event, HasDescriptor, Loop
+from .types import Flag, HasDescriptor, Loop
 
 # Set by whoever starts a task, and inherited by that task's children. It should end them by their scopes.
 on_native_cancel: ContextVar[Callable[[], object]] = ContextVar("on_native_cancel")
 
+T = TypeVar("T")
+
+cancellation = asyncio.CancelledError
 cancel_scope = anyio.CancelScope
 open_nursery = anyio.create_task_group
 
@@ -51,11 +54,15 @@ class _AsyncioEvent(asyncio.Event):
         await _outlast(super().wait)
 
 
+def protected(work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    return work()  # `asyncio.run` turns Ctrl-C into a cancellation
+
+
 def current_loop() -> Loop:
     return _AsyncioLoop()
 
 
-def new_event() -> Event:
+def new_event() -> Flag:
     return _AsyncioEvent()
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
 from .types import HasDescriptor, Loop
 
+T = TypeVar("T")
+
+cancellation = trio.Cancelled
 cancel_scope = trio.CancelScope
 open_nursery = trio.open_nursery
 new_event = trio.Event
@@ -31,6 +34,11 @@ class _TrioLoop:
         except trio.RunFinishedError:
             return False
         return True
+
+
+@trio.lowlevel.enable_ki_protection
+async def protected(work: Callable[[], Awaitable[T]]) -> T:
+    return await work()
 
 
 def current_loop() -> Loop:

@@ -1,1 +1,1 @@
-"""Owns every call. Runs in the host, on trio, and is trusted."""
+"""Runs requests in confined environments. It is trusted, and runs in the host, on the caller's own loop."""

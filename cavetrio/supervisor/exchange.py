@@ -8,135 +8,188 @@ import reprlib
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-import trio
-
+from .. import loops
 from ..errors import SandboxError
 from ..results import Event, Progress
+from ..wire import cell_messages as messages
 from ..wire import codec
 from ..wire.frames import BrokenFrame, OversizedFrame
-from . import denials, endings
-from .cell import Cell, CellGone
-from .gate import Gate
-from .job import Job
-from .outbox import LARGEST_PIPE, USUAL_PIPE, Outbox, widen
-from .threads import in_thread
-from .transcript import Stream, Transcript
+from ..wire.message import Message
+from . import failures
+from .endings import denials
+from .links.cell import CellGone, CellHandle
+from .links.proxy import ProxyLink
+from .links.request_writer import LARGEST_PIPE, USUAL_PIPE, RequestWriter, widen
+from .outcome import Died, Faulted, Outcome, OverLimit, Replied, Stopped, TimedOut
+from .run import Run
+from .transcript import OutputName
+
+M = TypeVar("M", bound=Message)
 
 _MESSAGES_AT_A_TIME = 1000  # more than the cell's link holds, yet a flood cannot keep us from the deadline
 _HEARTBEAT = 0.1  # seconds between the signs of life that show when a stall of the host began
 _ENVELOPE = 1 << 17  # a failure's report always fits, however low the message limit
-# The frames that end a job: before the worker has said that the user's function has started, and after.
-_REPLIES = {
-    "describe": (("tools", "import_failed"), ()),
-    "call": (("refused", "import_failed"), ("value", "raised", "unsendable")),
-    "run": (("refused", "exited"), ()),
-    "step": (("refused",), ("value", "raised")),
-    "save": (("saved", "stopped", "refused"), ()),
-}
 
 
 class Exchange:
-    def __init__(self, job: Job, cell: Cell, transcript: Transcript, gate: Gate) -> None:
-        self._job = job
-        self._cell = cell
-        self._transcript = transcript
-        self._limits = job.lane.plan.rules.limits
-        self._gate = gate
+    """Serves one request, notes what its worker and its cell say, and decides from that how it has ended.
+
+    Its tasks, which feed the worker and answer its questions, belong to `nursery`.
+    """
+
+    def __init__(self, run: Run, cell: CellHandle, proxy: ProxyLink, nursery: loops.Nursery) -> None:
+        self.cell = cell
+        self._run = run
+        self._request = run.request
+        self._transcript = run.transcript
+        self._proxy = proxy
+        self._nursery = nursery
+        self._limits = run.request.plan.rules.limits
         self._frames = cell.worker.frames
-        self._outbox: Outbox | None = None
-        self.has_started = False
+        self._writer = RequestWriter(cell.worker.channel, nursery)
         self._is_asking_host = False
-        self.reply: dict[str, Any] | None = None  # as it came: only `masked_reply` may reach the caller
-        self._reply_size = 0
-        self._masked: dict[str, Any] | None = None
-        self.limit: str | None = None  # as the cell names it
-        self.fault: SandboxError | None = None
-        self.has_died = False
-        self.has_lost_cell = False  # its reply may then rest on system calls that nobody answered
-        self.status: int | None = None  # how the worker ended, as `wait` gives it
-        self.left_nothing = False
+        self._is_interrupted = False
         self._deadline = math.inf  # by `time.monotonic`, which the cell shares
         self._last_served = 0.0
         self._blocked_since: float | None = None  # set once the cell has frozen work that waits for us
-        self._is_interrupted = False
+        # The findings, from which `outcome` is decided.
+        self._has_started = run.request.starts_at_once
+        self._reply: dict[str, Any] | None = None
+        self._reply_size = 0
+        self._limit: str | None = None
+        self._fault: SandboxError | None = None
+        self._has_died = False
+        self._status: int | None = None
+        self._has_lost_cell = False
+        self.cpu_seconds, self.peak_memory = 0.0, 0  # the highest that the cell has reported
+
+    @classmethod
+    def finished(cls, run: Run, cell: CellHandle, proxy: ProxyLink, nursery: loops.Nursery) -> Exchange:
+        """One for a step whose reply has been read already."""
+        exchange = cls(run, cell, proxy, nursery)
+        exchange._reply = {"type": "value"}
+        return exchange
+
+    async def outcome(self) -> Outcome:
+        """How the request has ended. Our findings and the cell's come before what a worker says."""
+        if self._limit and self._limit != "timeout":
+            return OverLimit(self._limit)
+        if self._fault:
+            return Faulted(self._fault)
+        if self._has_lost_cell:
+            return Died(None)  # a reply may rest on system calls that nobody answered
+        if self._reply:
+            return Replied(await self._masked(self._reply))
+        if self._run.stopped:
+            return Stopped(self._run.stopped, had_worker=True)
+        if self._has_died and not self._limit:
+            return Died(self._status)
+        return TimedOut(self._has_started)
+
+    async def _masked(self, reply: dict[str, Any]) -> dict[str, Any]:
+        if self._reply_size <= _ENVELOPE or not self._transcript.has_secrets:
+            return self._transcript.mask_reply(reply)
+        with loops.cancel_scope(shield=True):  # a value with millions of strings takes seconds
+            return await loops.in_thread(self._transcript.mask_reply, reply)
+        raise AssertionError
+
+    @property
+    def reply(self) -> dict[str, Any] | None:
+        """The worker's last frame, as it came. Only the outcome's masked copy may reach the caller."""
+        return self._reply
+
+    @property
+    def limit(self) -> str | None:
+        return self._limit
+
+    @property
+    def has_lost_cell(self) -> bool:
+        return self._has_lost_cell
 
     @property
     def is_over(self) -> bool:
-        return bool(self.reply or self.limit or self.fault or self.has_died)
+        return bool(self._reply or self._limit or self._fault or self._has_died)
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.limit or self.fault or self.has_died)
-
-    def masked_reply(self) -> dict[str, Any]:
-        if self._masked is None:
-            self._masked = self._transcript.mask_reply(self.reply or {})
-        return self._masked
-
-    async def mask_if_large(self) -> None:
-        """In a thread, as a value with millions of strings takes seconds."""
-        if self._reply_size > _ENVELOPE and self._transcript.has_secrets:
-            await in_thread(self.masked_reply)
-
-    async def run(self, nursery: trio.Nursery) -> None:
-        """Send the request, and serve the job. When its time is up, `nursery` is cancelled."""
-        job, cell = self._job, self._cell
-        self._outbox = Outbox(cell.worker.channel, nursery)
-        if cell.is_behind:
-            with trio.move_on_after(job.timeout) as waiting:
-                await cell.catch_up()
-            if waiting.cancelled_caught:
-                return
-        began = self._last_served = time.monotonic()
-        if job.kind != "save":
-            # First, or a stall of the host between the two would leave the work unwatched.
-            cell.tell("begin", began, began + job.timeout)
-        if job.request:
-            self._send(lambda outbox: outbox.send_request(job))
-        if job.kind == "save":
-            return await self._serve()
-        await self.serve_until(began + job.timeout)
-        if not self.is_over:
-            nursery.cancel_scope.cancel()
+        return bool(self._limit or self._fault or self._has_died)
 
     @property
     def can_be_interrupted(self) -> bool:
         """Whether the worker lives, and its channel is in order."""
-        return not (self.has_died or self.fault or (self._outbox and self._outbox.is_busy))
+        return not (self._has_died or self._fault or self._writer.is_busy)
 
-    def after_interrupt(self, nursery: trio.Nursery) -> Exchange:
+    def discard_reply(self) -> None:
+        """The step that sent it has been undone."""
+        self._reply = None
+
+    def note_lost_cell(self) -> None:
+        self._has_died = self._has_lost_cell = True
+
+    def end_tasks(self) -> None:
+        self._nursery.cancel_scope.cancel()
+
+    async def run(self) -> None:
+        """Send the request, and serve it until it is over or its time is up."""
+        request, cell = self._request, self.cell
+        if cell.is_behind:
+            with loops.move_on_after(request.timeout) as waiting:
+                await cell.catch_up()
+            if waiting.cancelled_caught:
+                return
+        began = self._last_served = time.monotonic()
+        if request.is_timed:
+            # First, or a stall of the host between the two would leave the work unwatched.
+            cell.tell(messages.Begin(began, began + request.timeout))
+        self._send(lambda writer: writer.send_request(request))
+        await self.serve_until(began + request.timeout if request.is_timed else math.inf)
+        if not self.is_over:
+            self.end_tasks()
+
+    def after_interrupt(self, nursery: loops.Nursery) -> Exchange:
         """One that waits for this step's last frame. Its questions to the host all fail."""
-        rest = Exchange(self._job, self._cell, self._transcript, self._gate)
-        rest.has_started, rest.reply, rest._is_interrupted = self.has_started, self.reply, True
-        rest._outbox = Outbox(self._cell.worker.channel, nursery)
+        rest = Exchange(self._run, self.cell, self._proxy, nursery)
+        rest._has_started, rest._reply, rest._is_interrupted = self._has_started, self._reply, True
         self._is_interrupted = True
         if self._is_asking_host:
             rest._refuse_host_call()
         return rest
 
+    async def ask(self, question: Message, answer: type[M]) -> M | None:
+        """Ask the cell, and hear all that it says up to its answer. None if it has gone."""
+        try:
+            answered, _ = await self.cell.ask(question, answer)
+        except CellGone:
+            self.note_lost_cell()
+            return None
+        finally:
+            self.hear_backlog()
+        self._hear(answered)
+        return answered
+
     async def serve_until(self, deadline: float) -> None:
-        """Until the job is over or its time is up. Time that it spent waiting for a stalled host is added."""
+        """Serve the request until it is over or late. Time spent waiting for a stalled host is added."""
         self._deadline = deadline
         while not self.is_over:
             await self._serve()
             if self.is_over or (lost := self._look_at_deadline()) <= 0:
                 return
             self._deadline, self._blocked_since = time.monotonic() + lost, None
-            self._cell.tell("resume", self._deadline)
+            self.cell.tell(messages.Resume(self._deadline))
 
     async def _serve(self) -> None:
-        listener = None if self._is_interrupted else self._job.listener
+        listener = None if self._is_interrupted else self._run.listener
         while not self.is_over:
-            with trio.move_on_after(min(self._time_left(), _HEARTBEAT)):
-                await trio.lowlevel.wait_readable(self._cell.events.fileno())
+            with loops.move_on_after(min(self._time_left(), _HEARTBEAT)):
+                await loops.wait_readable(self.cell.events.fileno())
             if (now := time.monotonic()) >= self._deadline:
                 return
             self._last_served = now
             self.pump()
             if listener and self._transcript.undelivered and not self.is_over:
-                with trio.move_on_after(self._time_left()) as reading:
+                with loops.move_on_after(self._time_left()) as reading:
                     await listener()
                 if reading.cancelled_caught:
                     self._last_served = time.monotonic()  # waiting for a slow reader is no stall
@@ -149,7 +202,7 @@ class Exchange:
         """Take what came in time, as the cell has let nothing run since. Returns the seconds owed to it."""
         was_asking = self._is_asking_host
         self._read_cell()
-        if not self.limit:
+        if not self._limit:
             self.pump()
         if self.is_over or was_asking or self._blocked_since is None:
             return 0
@@ -157,7 +210,8 @@ class Exchange:
 
     def pump(self) -> None:
         """Deal with whatever is waiting."""
-        cell, worker = self._cell, self._cell.worker
+        cell, worker = self.cell, self.cell.worker
+        self.hear_backlog()
         if self._frames.is_mid_frame:
             self._read_frames()  # a session's next frame may have come with its last
         try:
@@ -170,32 +224,31 @@ class Exchange:
                     self._read_report()
                 elif descriptor == cell.link.fileno():
                     self._read_cell()
-                elif descriptor == cell.gate.fileno():
-                    self._gate.accept()
+                elif descriptor == cell.proxy_link.fileno():
+                    self._proxy.accept()
                 else:
-                    self._gate.answer_query()
+                    self._proxy.answer_query()
         except OSError as error:
-            self.fault = endings.host_exhausted(error)
+            self._fault = failures.host_exhausted(error)
 
     def drain(self, *, and_cell: bool) -> None:
         """Take what was written before the end. Bounded, since a session's processes go on writing."""
-        worker = self._cell.worker
-        for descriptor, _ in self._cell.events.poll(0):
+        worker = self.cell.worker
+        for descriptor, _ in self.cell.events.poll(0):
             if descriptor in (worker.stdout, worker.stderr):
                 self._read_output(descriptor)
-            elif and_cell and descriptor == self._cell.link.fileno():
+            elif and_cell and descriptor == self.cell.link.fileno():
                 self._read_cell()
 
-    def _send(self, send: Callable[[Outbox], None]) -> None:
-        assert self._outbox
+    def _send(self, send: Callable[[RequestWriter], None]) -> None:
         try:
-            send(self._outbox)
+            send(self._writer)
         except BlockingIOError:
-            self.fault = endings.invalid_output("the worker asks without reading the answers")
-            self._outbox.nursery.cancel_scope.cancel()
+            self._fault = failures.invalid_output("the worker asks without reading the answers")
+            self.end_tasks()
 
     def _read_channel(self) -> None:
-        channel = self._cell.worker.channel
+        channel = self.cell.worker.channel
         for _ in range(LARGEST_PIPE // USUAL_PIPE):
             try:
                 data = channel.recv(USUAL_PIPE)
@@ -204,7 +257,7 @@ class Exchange:
             except ConnectionError:
                 data = b""
             if not data:
-                return self._cell.ignore(channel.fileno())
+                return self.cell.ignore(channel.fileno())
             self._frames.feed(data)
             self._read_frames()
             if len(data) < USUAL_PIPE or self.is_over or not self._frames.is_mid_frame:
@@ -213,66 +266,66 @@ class Exchange:
     def _read_frames(self) -> None:
         try:
             while (
-                not (self.reply or self.fault)
+                not (self._reply or self._fault)
                 and (body := self._frames.next_frame(max(self._limits.message, _ENVELOPE))) is not None
             ):
                 self._on_frame(codec.decode(body), len(body))
         except OversizedFrame as error:
-            self.fault = endings.result_too_large(str(error), self._limits.message)
-        except (BrokenFrame, codec.Malformed, endings.BadReply) as error:
-            self.fault = endings.invalid_output(self._transcript.redact(str(error), "error"))
+            self._fault = failures.result_too_large(str(error), self._limits.message)
+        except (BrokenFrame, codec.Malformed, failures.BadReply) as error:
+            self._fault = failures.invalid_output(self._transcript.redact(str(error), "error"))
 
     def _on_frame(self, frame: dict[str, Any], size: int) -> None:
         kind = frame["type"]
         if kind == "value" and size > self._limits.message:
             raise OversizedFrame(f"{size:,} bytes")
-        if kind in _REPLIES[self._job.kind][self.has_started]:
-            self.reply, self._reply_size = frame, size
-        elif kind == "started" and not self.has_started:
-            self.has_started = True
+        if kind in self._request.replies[self._has_started]:
+            self._reply, self._reply_size = frame, size
+        elif kind == "started" and not self._has_started:
+            self._has_started = True
         elif kind == "progress" and size < _ENVELOPE:
-            done, total = (endings.field(frame, name, int | float | None) for name in ("done", "total"))
-            text = self._transcript.redact(endings.field(frame, "text", str | None), "progress")
+            done, total = (failures.field(frame, name, int | float | None) for name in ("done", "total"))
+            text = self._transcript.redact(failures.field(frame, "text", str | None), "progress")
             self._transcript.announce(Event("progress", Progress(done, total, text)))
         elif kind == "host_call" and self._is_interrupted:
             self._refuse_host_call()
-        elif kind == "host_call" and self._outbox and not (self._is_asking_host or self._outbox.is_busy):
+        elif kind == "host_call" and not (self._is_asking_host or self._writer.is_busy):
             self._is_asking_host = True
             parts = (
-                endings.field(frame, *each) for each in (("name", str), ("args", list), ("kwargs", dict))
+                failures.field(frame, *each) for each in (("name", str), ("args", list), ("kwargs", dict))
             )
-            self._outbox.nursery.start_soon(self._answer_host_call, *parts)
+            self._nursery.start_soon(self._answer_host_call, *parts)
         else:
-            raise endings.BadReply(f"a frame of type {reprlib.repr(kind):.40} is out of place")
+            raise failures.BadReply(f"a frame of type {reprlib.repr(kind):.40} is out of place")
 
     async def _answer_host_call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> None:
-        message = await self._job.host_functions.answer(name, arguments, keywords, self._limits.message)
+        message = await self._request.host_functions.answer(name, arguments, keywords, self._limits.message)
         # A step may have been stopped meanwhile, and the worker then no longer waits for this answer.
-        if not (self.is_over or self._is_interrupted) and self._frames is self._cell.worker.frames:
+        if not (self.is_over or self._is_interrupted) and self._frames is self.cell.worker.frames:
             self._is_asking_host, self._last_served = False, time.monotonic()
-            self._send(lambda outbox: outbox.send(message))
+            self._send(lambda writer: writer.send(message))
 
     def _refuse_host_call(self) -> None:
         answer = {"code": "cave_sandbox_host_function_failed", "message": "the step was interrupted"}
-        self._send(lambda outbox: outbox.send(answer))
+        self._send(lambda writer: writer.send(answer))
 
     def _read_report(self) -> None:
-        self._cell.worker.read_report()
-        if self._cell.worker.has_exited:
-            self._on_death()
+        (worker := self.cell.worker).read_report()
+        if worker.has_exited:
+            self._on_death(worker.exit.status if worker.exit else None)
 
-    def _on_death(self) -> None:
+    def _on_death(self, status: int | None) -> None:
         self._read_channel()
-        self.has_died = True
-        if self._frames.is_mid_frame and not (self.reply or self.fault):
-            self.fault = endings.invalid_output("it ended in the middle of a frame")
+        self._has_died, self._status = True, status
+        if self._frames.is_mid_frame and not (self._reply or self._fault):
+            self._fault = failures.invalid_output("it ended in the middle of a frame")
 
     def _read_output(self, pipe: int) -> None:
-        stream: Stream = "stdout" if pipe == self._cell.worker.stdout else "stderr"
+        stream: OutputName = "stdout" if pipe == self.cell.worker.stdout else "stderr"
         with suppress(BlockingIOError):
             data = os.read(pipe, USUAL_PIPE)
             if not data:
-                return self._cell.ignore(pipe)
+                return self.cell.ignore(pipe)
             self._transcript.write(stream, data)
             if len(data) == USUAL_PIPE:  # there may be much more, so take it in larger pieces
                 widen(pipe)
@@ -281,24 +334,31 @@ class Exchange:
     def _read_cell(self) -> None:
         try:
             for _ in range(_MESSAGES_AT_A_TIME):
-                self.hear(self._cell.receive_nowait()[0])
+                self._hear(self.cell.receive_nowait()[0])
         except BlockingIOError:
             return
         except CellGone:
-            self.has_died = self.has_lost_cell = True
+            self.note_lost_cell()
 
-    def hear(self, message: tuple[Any, ...]) -> None:
-        """A message from the cell or the keeper."""
-        if message[0] == "limit":
-            self.limit = message[1]
-        elif message[0] == "paused" and message[1] == self._deadline:
-            self._blocked_since = message[2]
-        elif message[0] == "exited":
-            self.status = message[1]
-            self._on_death()
-        elif message[0] == "denied":
-            _, kind, target = message
-            if kind == "connect" and not target.startswith("/"):
-                self._gate.note_refusal(target)
-            else:
-                self._transcript.deny(*denials.from_keeper(denials.plan_of(self._job), kind, target))
+    def hear_backlog(self, *, deaths: bool = True) -> None:
+        """Take what the cell has said while others waited for its answers. A death may be their doing."""
+        while self.cell.unheard:
+            message = self.cell.unheard.popleft()
+            if deaths or not isinstance(message, messages.CopyExited):
+                self._hear(message)
+
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, messages.Figures):
+            self.cpu_seconds = max(self.cpu_seconds, message.cpu_seconds)
+            self.peak_memory = max(self.peak_memory, message.peak_memory)
+        match message:
+            case messages.LimitPassed():
+                self._limit = message.limit
+            case messages.Paused() if message.deadline == self._deadline:
+                self._blocked_since = message.last_unblocked
+            case messages.CopyExited():
+                self._on_death(message.status)
+            case messages.Denied() if message.kind == "connect" and not message.target.startswith("/"):
+                self._proxy.note_refusal(message.target)
+            case messages.Denied():
+                self._transcript.deny(*denials.from_keeper(self._request.plan, message.kind, message.target))

@@ -19,6 +19,8 @@ _FAILED = "cave_sandbox_host_function_failed"
 
 
 class HostFunctions:
+    """The host's functions by name, with the checks of their arguments."""
+
     def __init__(self, functions: Mapping[str, Callable[..., Any]], on_host: OnHost) -> None:
         self._functions = dict(functions)
         self._on_host = on_host

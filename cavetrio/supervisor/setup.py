@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib
 import os
 import resource
-from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -17,21 +16,28 @@ from ..policy.compiling.file_names import check_missing_grant
 from ..policy.compiling.plan import Plan, compile_plan
 from ..policy.language.model import Rule, Rules
 from ..staging import Staged, find_interpreter, stage
+from .arguments import PathLike
 from .levels import LevelChoice
-from .requests import PathLike
 
 if TYPE_CHECKING:
-    from ..audit.log import AuditTarget
-    from ..lock.file import Lock
     from ..wire.blueprint import Role
-    from .lane import Observer
 
 _CALLS_FOR_EACH_CORE = 4
 _DESCRIPTORS_FOR_EACH_CALL = 40  # about twice what a cell and its worker take, to leave the host its share
 
 
 @attrs.frozen
+class Observer:
+    """For `cavetrio learn`: the allowed system calls to report, and the (verb, target) pairs seen so far."""
+
+    syscalls: frozenset[str]
+    seen: set[tuple[str, str]] = attrs.Factory(set)
+
+
+@attrs.frozen
 class Options:
+    """What a sandbox is opened with."""
+
     entry: PathLike | None = None
     policy: PolicySource = None
     root: PathLike | None = None
@@ -40,7 +46,7 @@ class Options:
     max_concurrency: int | None = attrs.field(default=None)
     observer: Observer | None = None
     lock: PathLike | None = None
-    audit: AuditTarget | None = None
+    audit: PathLike | Callable[[dict[str, Any]], object] | None = None
 
     @max_concurrency.validator
     def _check_concurrency(self, _: object, value: object) -> None:
@@ -55,40 +61,34 @@ class Options:
         )
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen
 class Setup:
+    """A sandbox's policy and sources, and the plans compiled from them."""
+
     policy: Policy
     staged: Staged
     level: LevelChoice
     plans: Mapping[tuple[Role, Rules], Plan]
-    lock: Lock | None = None
 
-    @cached_property
-    def policy_hash(self) -> str:
-        from ..lock.fingerprints import digest, of_settings
+    def plan_for_entry(self) -> Plan:
+        return self.plans["tools", self.policy.base]
 
-        return digest(of_settings(self.policy, self.staged.root))
+    def plan_for_tool(self, name: str) -> Plan:
+        return self.plans["tools", self.policy.for_tool(name)].for_tool(name)
+
+    def plan_for_commands(self) -> Plan:
+        return self.plans["commands", self.policy.commands]
+
+    def plan_for_sessions(self) -> Plan:
+        return self.plans["sessions", self.policy.sessions]
 
 
 def policy_root(options: Options) -> PathLike | None:
     return options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
 
 
-def _check_lock(lock: Lock, policy: Policy, staged: Staged) -> None:
-    try:
-        lock.check_inputs(policy, staged)
-    except PolicyError as mismatch:
-        if lock.version > 1:
-            raise
-        # A version 1 lock may hold the policy with each `[]` read as "inherit". What is enforced is narrower.
-        try:
-            lock.check_inputs(policy.ignoring_empty_lists(), staged)
-        except PolicyError:
-            raise mismatch from None
-
-
-def prepare(options: Options) -> Setup:
-    """It blocks. Plans are all compiled now, while no call has had the chance to rearrange their paths."""
+def prepare(options: Options, check_inputs: Callable[[Policy, Staged], None] | None = None) -> Setup:
+    """Compile every plan, while no call has had the chance to rearrange their paths. It blocks."""
     root = policy_root(options)
     policy = load_policy(options.policy, root=root)
     ceiling = None if options.ceiling is None else load_policy(options.ceiling, root=root)
@@ -104,12 +104,8 @@ def prepare(options: Options) -> Setup:
                 raise PolicyError("cave_sandbox_profile_invalid", f"{wrong.origin}: {message}", hint)
     preload = tuple(dict.fromkeys(rule for rules in sections for rule in rules.preload))
     staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
-    lock = None
-    if options.lock is not None:
-        from ..lock.file import Lock
-
-        lock = Lock(options.lock)
-        _check_lock(lock, policy, staged)
+    if check_inputs:
+        check_inputs(policy, staged)
     narrowed: dict[Rules, Rules] = {}
     if ceiling:
         from ..policy.explaining.ceiling import check_ceiling
@@ -132,11 +128,10 @@ def prepare(options: Options) -> Setup:
             )
             plans[role, rules] = attrs.evolve(plan, section=section, policy=policy, ceiling=ceiling)
     if any(plan.trees or plan.workspaces for plan in plans.values()):
-        importlib.import_module(
-            "..workspace.guards", __package__
-        )  # or the first call would stall the loop for it
+        # Or the first call would stall the loop for it.
+        importlib.import_module("..workspace.guards", __package__)
     _make_folders([rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)])
-    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, lock)
+    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans)
 
 
 def _make_folders(missing: list[Rule]) -> None:

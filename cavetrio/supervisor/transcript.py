@@ -1,22 +1,22 @@
-"""What a call has printed and been denied so far, and in which parts a secret was masked."""
+"""What has come of a request so far."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..results import Denial, Event
-from .job import Job
+from ..results import Denial, Event, Usage
+from .request import Request
 
 if TYPE_CHECKING:
     from .masking import Masker
 
-Stream = Literal["stdout", "stderr"]
+OutputName = Literal["stdout", "stderr"]
 _MOST_DENIALS = 100
 
 
-def masker_for(job: Job) -> Masker | None:
-    """What masks the secrets that this job's worker holds, if it holds any."""
-    exposed = [job.secrets.get(each.name) for each in job.lane.plan.rules.credentials if each.expose]
+def masker_for(request: Request) -> Masker | None:
+    """What masks the secrets that this request's worker holds, if it holds any."""
+    exposed = [request.secrets.get(each.name) for each in request.plan.rules.credentials if each.expose]
     if not any(exposed):
         return None
     from .masking import Masker
@@ -25,23 +25,27 @@ def masker_for(job: Job) -> Masker | None:
 
 
 class Transcript:
-    def __init__(self, job: Job) -> None:
-        rules = job.lane.plan.rules
+    """A request's output, denials, connections and usage, with the exposed secrets masked."""
+
+    def __init__(self, request: Request, *, is_streamed: bool = False) -> None:
+        rules = request.plan.rules
         self._room = {"stdout": rules.limits.output, "stderr": rules.limits.output}
         self._chunks: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
-        self._is_streamed = job.listener is not None
+        self._is_streamed = is_streamed
+        self.usage = Usage()
+        self.connections: dict[tuple[str, int], None] = {}  # an ordered set
         self.truncated: list[str] = []
         self.masked: list[str] = []
         self.denials: list[Denial] = []
         self.undelivered: list[Event] = []
-        self._masker = masker = masker_for(job)
+        self._masker = masker = masker_for(request)
         self.has_secrets = masker is not None
         self._filters = {name: masker.messages.stream() for name in self._chunks} if masker else {}
 
-    def write(self, stream: Stream, data: bytes) -> None:
+    def write(self, stream: OutputName, data: bytes) -> None:
         self._keep(stream, self._filters[stream].feed(data) if self._filters else data)
 
-    def _keep(self, stream: Stream, data: bytes) -> None:
+    def _keep(self, stream: OutputName, data: bytes) -> None:
         if not data:
             return
         if self._filters and self._filters[stream].has_masked:
@@ -54,11 +58,17 @@ class Transcript:
             self._chunks[stream].append(data[:room])
             self._room[stream] = max(room - len(data), 0)
 
-    def read(self, stream: Stream) -> bytes:
+    def read(self, stream: OutputName) -> bytes:
         """All that was kept. Call it when nothing more will be written."""
         if self._filters:
             self._keep(stream, self._filters[stream].flush())
         return b"".join(self._chunks[stream])
+
+    def carry_over(self, earlier: Transcript) -> None:
+        """Start with output that no request was there to take."""
+        self.write("stdout", earlier.read("stdout"))
+        self.write("stderr", earlier.read("stderr"))
+        self.note_masked(*earlier.masked)
 
     def deny(self, kind: str, target: str, hint: str, *, longest: int | None = None) -> None:
         # Masked before it is cut, or the start of an exposed secret could be left.

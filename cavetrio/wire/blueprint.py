@@ -10,19 +10,20 @@ Level = Literal["namespaces", "landlock"]
 Role = Literal["tools", "commands", "sessions"]
 
 
-class Caps(TypedDict):
-    timeout: float
+class CellPlan(TypedDict):
+    """The part of a plan that one cell applies. Plans that differ only in this share a template."""
+
     cpu: float
     memory: int
     processes: int
     threads: int
     disk: int
-    output: int
-    message: int
+    addresses: frozenset[tuple[str, int]]  # connections to these go to the supervisor
+    stand_in_ports: frozenset[int]  # and to these ports of a stand-in address
 
 
 class Blueprint(TypedDict):
-    """A plan, as the keeper applies it. Paths have no symlinks in them."""
+    """A runtime, as the keeper sets it up. Paths have no symlinks in them."""
 
     files: dict[str, bytes]  # written into the root: staged sources and a small /etc
     links: dict[str, str]
@@ -41,9 +42,7 @@ class Blueprint(TypedDict):
     landlock_abi: int
     filter: bytes
     notified: dict[int, tuple[str, str, int]]
-    addresses: set[tuple[str, int]]  # connections to these go to the supervisor
-    stand_in_ports: set[int]  # and to these ports of a stand-in address
-    limits: Caps
+    templates_plan: CellPlan  # for the template itself, as it loads
     command: list[str]
     environment: dict[str, str]
 

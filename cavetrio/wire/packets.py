@@ -5,18 +5,20 @@ They are marshalled, so only a trusted sender's may be read: the supervisor's, t
 
 from __future__ import annotations
 
-import marshal
 import os
 import struct
 from _socket import CMSG_SPACE, MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_NOSIGNAL, SCM_RIGHTS, SOL_SOCKET
 
 from ..linux.processes import memory_file
+from .message import Message, decode, encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
     from collections.abc import Sequence
-    from typing import Any
+    from typing import TypeVar
+
+    M = TypeVar("M", bound=Message)
 
 _LARGEST_INLINE = 16384
 _IN_FILE = b"\0"  # no marshalled value starts with this
@@ -45,8 +47,8 @@ def receive_bytes(link: socket, size: int = _LARGEST_INLINE) -> tuple[bytes, lis
     return data, descriptors
 
 
-def send(link: socket, message: tuple[Any, ...], descriptors: Sequence[int] = (), flags: int = 0) -> None:
-    data = marshal.dumps(message)
+def send(link: socket, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None:
+    data = encode(message)
     if len(data) <= _LARGEST_INLINE:
         send_bytes(link, data, descriptors, flags)
         return
@@ -56,16 +58,23 @@ def send(link: socket, message: tuple[Any, ...], descriptors: Sequence[int] = ()
         send_bytes(link, _IN_FILE, [*descriptors, file.fileno()], flags)
 
 
-def receive(link: socket) -> tuple[tuple[Any, ...], list[int]]:
+def receive(link: socket) -> tuple[Message, list[int]]:
     data, descriptors = receive_bytes(link)
     if data == _IN_FILE:
         with open(descriptors.pop(), "rb") as file:
             file.seek(0)
             data = file.read()
-    return marshal.loads(data), descriptors
+    return decode(data), descriptors
 
 
-def receive_to_the_end(link: socket) -> tuple[tuple[Any, ...], list[int]]:
+def expect(link: socket, kind: type[M]) -> tuple[M, list[int]]:
+    """The next message, where the protocol allows only one kind."""
+    message, descriptors = receive(link)
+    assert isinstance(message, kind), message
+    return message, descriptors
+
+
+def receive_to_the_end(link: socket) -> tuple[Message, list[int]]:
     """The next message. Raises EOFError only once all that the other end sent has been read."""
     try:
         return receive(link)

@@ -9,6 +9,7 @@ from _socket import socket
 
 from ..linux import prctl
 from ..wire import packets
+from ..wire.keeper_messages import ForkWorker
 from .channel import Channel, refusal
 from .inputs import apply_inputs
 
@@ -25,17 +26,17 @@ _NEVER_OPEN = 63
 _SIGNALS = _signal.valid_signals()
 
 
-def serve(options: dict[str, Any]) -> NoReturn:
+def serve(order: ForkWorker) -> NoReturn:
     channel = Channel()
     prctl.adopt_orphans()  # so that having no children means that nothing is left
     # A script's `pkill python` is meant for its own processes.
     prctl.set_name("cavetrio")
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
-    environment = _ENVIRONMENT | _encoded(options["environment"])
+    environment = _ENVIRONMENT | _encoded(order.variables)
     if not channel.has_message():
         _rehearse(channel, environment)
     request, descriptors = channel.receive()
-    channel.finish(apply_inputs(request, options["workspace"]) or _run(request, descriptors, environment))
+    channel.finish(apply_inputs(request, order.workspace) or _run(request, descriptors, environment))
 
 
 def _rehearse(channel: Channel, environment: Environment) -> None:

@@ -10,11 +10,11 @@ from ..linux.libc import syscall
 from ..wire.frames import CHANNEL
 
 
-class Cocoon:
+class WorkerConfinement:
     """Made in the template once the libraries are loaded. The big seccomp filter is inherited from there."""
 
     def __init__(self, worker_filter: bytes, *, has_namespaces: bool) -> None:
-        self._join = namespaces.join if has_namespaces else _knock
+        self._join = namespaces.join if has_namespaces else _register
         self._filter = worker_filter if has_namespaces else b""  # it takes `setns` away again
         listed = map(int, os.listdir("/proc/self/fd"))
         self._of_libraries = [each for each in listed if each > CHANNEL and _is_open(each)]
@@ -46,9 +46,9 @@ class Cocoon:
                 tempfile.tempdir = None  # type: ignore[attr-defined]
 
 
-def _knock(door: int) -> None:
+def _register(token: int) -> None:
     """The keeper answers this call itself, and marks us as that cell's."""
-    syscall("mq_notify", door, 0)
+    syscall("mq_notify", token, 0)
 
 
 def _is_open(descriptor: int) -> bool:

@@ -25,6 +25,8 @@ def describe_failure(kind: str, error: BaseException) -> dict[str, Any]:
         "message": _shorten(_attempt(lambda: str(error), "<unprintable>"), _LONGEST_MESSAGE),
         "traceback": _shorten(_attempt(lambda: _traceback(error), ""), _LONGEST_TRACEBACK),
         "paths": _attempt(lambda: _paths(error), []),
+        "errno": _attempt(lambda: int(error.errno), None),  # type: ignore[attr-defined]
+        "is_relative": _attempt(lambda: not os.path.isabs(error.filename), False),  # type: ignore[attr-defined]
     }
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import marshal
 import os
 from _socket import socket
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from ..wire.keeper_messages import ForkWorker
 from . import pools, shutdown
 from .channel import STARTED, Channel
 from .inputs import apply_inputs
@@ -19,7 +20,7 @@ from .steps import Interpreter
 _REHEARSAL = marshal.dumps({"code": "x", "room": 1 << 20, "files": {}})
 
 
-def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
+def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
     channel = Channel()
     libraries.adopt()
     opening, (rescue,) = channel.receive()
@@ -37,12 +38,12 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
         interrupts.prepare()
         channel.send(snapshot.report(steps))
         # After a fork, each page that is written costs a fault. Better now than during the step.
-        apply_inputs(marshal.loads(_REHEARSAL), options["workspace"])
+        apply_inputs(marshal.loads(_REHEARSAL), order.workspace)
         interpreter.rehearse()
         open_files.flush()
         request, _ = channel.receive()
         could_refuse = bool(request["files"])  # otherwise the supervisor takes the step as started
-        reply = apply_inputs(request, options["workspace"])
+        reply = apply_inputs(request, order.workspace)
         if reply is None:
             if could_refuse:
                 channel.send(STARTED)

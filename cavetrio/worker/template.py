@@ -15,18 +15,19 @@ from ..linux import namespaces
 from ..linux.processes import open_pidfd
 from ..wire import bulk, packets
 from ..wire.frames import CHANNEL, EXIT_REPORT
-from .confine import Cocoon
+from ..wire.keeper_messages import ForkWorker, LoadProgram
+from .confine import WorkerConfinement
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn
+    from typing import NoReturn
 
     from ..wire.blueprint import Program
 
-    Serve = Callable[[dict[str, Any]], object]
+    Serve = Callable[[ForkWorker], object]
 
-_FIRST_TO_JOIN = 4  # among a worker's handles: see `Cocoon.confine`
+_FIRST_TO_JOIN = 4  # among a worker's handles: see `WorkerConfinement.confine`
 
 
 def main() -> NoReturn:
@@ -34,7 +35,8 @@ def main() -> NoReturn:
     control = socket(fileno=CHANNEL)
     sys.dont_write_bytecode = True
     sys.argv = ["cavetrio"]
-    (program,), (code,) = packets.receive(control)
+    order, (code,) = packets.expect(control, LoadProgram)
+    program = order.program
     program["code"] = bulk.read(program["code"], code)
     sys.path += [path for path in program["library_paths"] if path not in sys.path]
     # Until here a failure is ours, and the supervisor reads it from stderr. From here on, noise is dropped.
@@ -44,7 +46,7 @@ def main() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     has_namespaces = program["level"] == "namespaces"
-    cocoon = Cocoon(program["worker_filter"], has_namespaces=has_namespaces)
+    confinement = WorkerConfinement(program["worker_filter"], has_namespaces=has_namespaces)
     gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
     if program["role"] == "tools":
         from .tools import warm_up
@@ -52,7 +54,7 @@ def main() -> NoReturn:
         warm_up()  # only now, as it looks through all that is not frozen
         gc.freeze()
     packets.send_bytes(control, failure or b"{}")
-    _fork_on_request(control, cocoon, serve, has_namespaces=has_namespaces)
+    _fork_on_request(control, confinement, serve, has_namespaces=has_namespaces)
 
 
 def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
@@ -67,10 +69,12 @@ def _role(program: Program) -> tuple[Serve, Callable[[], bytes | None]]:
         from .tools import serve
     else:
         from .sessions import serve
-    return (lambda options: serve(libraries, options)), libraries.load
+    return (lambda order: serve(libraries, order)), libraries.load
 
 
-def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve, *, has_namespaces: bool) -> NoReturn:
+def _fork_on_request(
+    control: socket, confinement: WorkerConfinement, serve: Serve, *, has_namespaces: bool
+) -> NoReturn:
     own_pid_namespace = namespaces.open_own("pid") if has_namespaces else None
     events = select.poll()
     events.register(control, select.POLLIN)
@@ -83,14 +87,14 @@ def _fork_on_request(control: socket, cocoon: Cocoon, serve: Serve, *, has_names
                 _report_exit(*workers.pop(descriptor))
                 continue
             try:
-                (options,), (report_descriptor, *handles) = packets.receive(control)
+                order, (report_descriptor, *handles) = packets.expect(control, ForkWorker)
             except EOFError:
                 os._exit(0)
             report = socket(fileno=report_descriptor)
             pid_namespace = [handles.pop(_FIRST_TO_JOIN)] if has_namespaces else []
             pid = _fork_into(pid_namespace, own_pid_namespace)
             if pid == 0:
-                _live_as_worker(cocoon, handles, serve, options)
+                _live_as_worker(confinement, handles, serve, order)
             packets.close_all([*pid_namespace, *handles])
             if pid is None:
                 report.close()
@@ -114,10 +118,12 @@ def _fork_into(pid_namespace: list[int], own_pid_namespace: int | None) -> int |
     return pid
 
 
-def _live_as_worker(cocoon: Cocoon, handles: list[int], serve: Serve, options: dict[str, Any]) -> NoReturn:
+def _live_as_worker(
+    confinement: WorkerConfinement, handles: list[int], serve: Serve, order: ForkWorker
+) -> NoReturn:
     try:
-        cocoon.confine(handles, options["workspace"], options["environment"])
-        serve(options)
+        confinement.confine(handles, order.workspace, order.variables)
+        serve(order)
     except EOFError:
         pass  # the supervisor has no use for this worker
     except BaseException:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..wire import codec
+from ..wire.keeper_messages import ForkWorker
 from . import shutdown
 from .api import MARK
 from .channel import STARTED, Channel, refusal
@@ -23,17 +24,17 @@ _ROUNDS_TO_SPECIALISE = 10
 Tools = dict[str, Callable[..., Any]]
 
 
-def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
+def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
     channel = Channel()
-    if options["has_time"]:
+    if order.has_time:
         rehearse_libraries(channel)
     libraries.adopt()
     # A call's own variables, workspace or network must be there when the user's modules run.
-    request = _receive(channel, libraries, options) if options["imports_late"] else None
+    request = _receive(channel, libraries, order) if order.imports_late else None
     Channel.current = channel if request else None  # an answer from the host would race with the request
     try:
         tools = _import_tools(libraries.entry)
-        signatures = {name: Signature(tools[name]) for name in tools.keys() & {options["likely_tool"]}}
+        signatures = {name: Signature(tools[name]) for name in tools if name == order.likely_tool}
     except BaseException as error:
         _finish(channel, codec.encode(describe_failure("import_failed", error)))
     if request is None:
@@ -41,8 +42,8 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
             signature.prepare()
         if not channel.has_message():
             _rehearse()
-            apply_inputs(channel.rehearse(), options["workspace"])
-        request = _receive(channel, libraries, options)
+            apply_inputs(channel.rehearse(), order.workspace)
+        request = _receive(channel, libraries, order)
     Channel.current = channel
     name = request["tool"]
     if name is None:
@@ -52,9 +53,9 @@ def serve(libraries: Libraries, options: dict[str, Any]) -> NoReturn:
     _finish(channel, _call(channel, tools[name], signatures.get(name), request["params"]))
 
 
-def _receive(channel: Channel, libraries: Libraries, options: dict[str, Any]) -> dict[str, Any]:
+def _receive(channel: Channel, libraries: Libraries, order: ForkWorker) -> dict[str, Any]:
     request, _ = channel.receive()
-    if refused := libraries.environment.apply(request) or apply_inputs(request, options["workspace"]):
+    if refused := libraries.environment.apply(request) or apply_inputs(request, order.workspace):
         channel.finish(refused)
     return request
 

@@ -11,7 +11,7 @@ import pytest
 
 import cavetrio
 from cavetrio.linux import landlock
-from cavetrio.supervisor import lane
+from cavetrio.supervisor import runtime
 from tests.support import snippet, write_files
 
 ATTEMPT = """
@@ -47,7 +47,7 @@ print([*map(int, signal.sigpending())])
 @pytest.fixture(scope="module", params=range(1, 8), ids="abi{}".format)
 def abi(request):
     assert landlock.kernel_abi() >= request.param, "this kernel is too old to stand in for that one"
-    asked, make_blueprint = set(), lane.make_blueprint
+    asked, make_blueprint = set(), runtime.make_blueprint
 
     def note(*arguments, **keywords):
         blueprint = make_blueprint(*arguments, **keywords)
@@ -56,7 +56,7 @@ def abi(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(landlock, "kernel_abi", lambda: request.param)
-        patch.setattr(lane, "make_blueprint", note)
+        patch.setattr(runtime, "make_blueprint", note)
         yield request.param
     assert asked == {request.param}
 

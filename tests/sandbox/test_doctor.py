@@ -14,7 +14,7 @@ import cavetrio
 from cavetrio import doctor as conformance
 from cavetrio.doctor import Features, fixes, probes, rig
 from cavetrio.linux import landlock
-from cavetrio.supervisor import lane
+from cavetrio.supervisor import runtime
 from tests.support import LEVEL, cli, descendants
 
 PAGE = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
@@ -84,12 +84,12 @@ def keep_only(monkeypatch, *names):
 
 
 def change_blueprints(monkeypatch, change):
-    make_blueprint = lane.make_blueprint
+    make_blueprint = runtime.make_blueprint
 
     def changed(plan, **arguments):
         return change(lambda plan: make_blueprint(plan, **arguments), plan)
 
-    monkeypatch.setattr(lane, "make_blueprint", changed)
+    monkeypatch.setattr(runtime, "make_blueprint", changed)
 
 
 async def test_this_host_passes_from_inside_an_event_loop_and_nothing_is_left(tmp_path, monkeypatch):

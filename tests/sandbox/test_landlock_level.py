@@ -16,7 +16,7 @@ import pytest
 
 import cavetrio
 from cavetrio.keeper.with_landlock import places, scratch
-from cavetrio.keeper.with_landlock.path_rules import Territory
+from cavetrio.keeper.with_landlock.path_rules import PathRules
 from cavetrio.policy.compiling.guards import compile_guards
 from cavetrio.policy.language.model import Rules
 from cavetrio.workspace.guards.calls import Calls
@@ -302,7 +302,7 @@ def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp
         index.catch_up()
     view = {"workspace": None, "repository": None, "masks": index.masks}
     blueprint = {"binds": [(str(tmp_path), "write")], "executable": []}
-    territory = Territory(blueprint, view, [], f"{tmp_path}-skeleton")
+    path_rules = PathRules(blueprint, view, [], f"{tmp_path}-base_root")
     os.rename(tmp_path / "a", tmp_path / "b")
     locate = places.locate_exactly
 
@@ -313,11 +313,11 @@ def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp
 
     monkeypatch.setattr(places, "locate_exactly", locate_and_rename)
     if name == "file":
-        with places.Place(territory, f"{tmp_path}/b/{name}", writing=True) as place:
+        with places.Place(path_rules, f"{tmp_path}/b/{name}", writing=True) as place:
             assert place.mode == "write"
     else:
         with pytest.raises(PermissionError):
-            places.Place(territory, f"{tmp_path}/b/{name}", writing=False)
+            places.Place(path_rules, f"{tmp_path}/b/{name}", writing=False)
 
 
 @pytest.mark.parametrize("level", ["landlock", "namespaces"])

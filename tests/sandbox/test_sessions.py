@@ -13,7 +13,7 @@ import trio
 import cavetrio
 from cavetrio import CallRefused, LimitExceeded, SandboxError, ToolFailed, WorkerFailed
 from tests.sandbox.pages import run_examples
-from tests.sandbox.steps import HANG, cancel, failure, step
+from tests.sandbox.steps import HANG, Canceller, cancel, failure, step
 from tests.support import descendants, eventually, running
 
 LIMITS = {"memory": "128MiB", "disk": "4MiB", "processes": 8, "threads": 16, "message": "256KiB"}
@@ -226,20 +226,14 @@ def test_a_timeout_at_any_moment_either_keeps_the_step_or_undoes_it(python):
 
 
 @pytest.mark.host_only
-def test_a_step_that_finished_while_its_cancelled_caller_was_stalled_is_undone():
+def test_a_step_that_finished_just_before_its_caller_was_cancelled_is_undone():
     import asyncio
 
     async def main():
-        ended = threading.Event()
-        async with cavetrio.open_sandbox(audit=lambda record: ended.set()) as box, box.session() as python:
+        async with cavetrio.open_sandbox(audit=(canceller := Canceller())) as box, box.session() as python:
             await python.exec("x = 1")
-            ended.clear()
-            task = asyncio.create_task(python.exec("x = 2"))
-            await asyncio.sleep(0)
-            assert ended.wait(20)
-            task.cancel()
             with pytest.raises(asyncio.CancelledError):
-                await task
+                await canceller.cancel_once_finished(python.exec("x = 2"))
             assert (await python.exec("x")).value == 1
 
     asyncio.run(main())

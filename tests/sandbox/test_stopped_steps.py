@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 import textwrap
-import threading
 import time
 from contextlib import closing
 
@@ -11,9 +10,9 @@ import pytest
 import trio
 
 import cavetrio
-from cavetrio.supervisor.step_endings import ROLLED_BACK
+from cavetrio.supervisor.endings.steps import ROLLED_BACK
 from cavetrio.wire.layout import SAVED_STATE
-from tests.sandbox.steps import HANG, cancel, failure, step
+from tests.sandbox.steps import HANG, Canceller, cancel, failure, step
 from tests.support import eventually, running
 
 DEAF = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
@@ -383,16 +382,10 @@ def test_an_interrupt_at_any_moment_leaves_the_session_in_step(python):
 @pytest.mark.host_only
 def test_a_finished_step_whose_caller_was_cancelled_keeps_what_cannot_be_undone():
     async def main():
-        ended = threading.Event()
-        async with cavetrio.open_sandbox(audit=lambda record: ended.set()) as box, box.session() as python:
+        async with cavetrio.open_sandbox(audit=(canceller := Canceller())) as box, box.session() as python:
             await python.exec("log = open('log', 'w')")
-            ended.clear()
-            task = asyncio.create_task(python.exec("log.write('a')"))
-            await asyncio.sleep(0)
-            assert ended.wait(20)
-            task.cancel()
             with pytest.raises(asyncio.CancelledError):
-                await task
+                await canceller.cancel_once_finished(python.exec("log.write('a')"))
             assert (await python.exec("log.write('b')")).files == {"log": b"ab"}
 
     asyncio.run(main())

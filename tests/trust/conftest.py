@@ -1,9 +1,7 @@
-import functools
 import gc
 import tempfile
 
 import pytest
-import trio
 
 from tests.support import write_files
 from tests.trust.harness import TOOLS, Tripwire, Uses, holdings, serving_download
@@ -38,7 +36,6 @@ def uses(entry, marker, temporary, monkeypatch, caplog):
 
 @pytest.fixture
 def tripwire(monkeypatch):
-    """It is in every trio loop that starts, the one beside asyncio too."""
     tripwire = Tripwire()
-    monkeypatch.setattr(trio, "run", functools.partial(trio.run, instruments=[tripwire]))
+    tripwire.install(monkeypatch.setattr)
     return tripwire

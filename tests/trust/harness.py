@@ -1,6 +1,7 @@
 """Each way of using a sandbox, and the means to interfere with it at an exact step of the supervisor."""
 
 import asyncio
+import functools
 import http.server
 import os
 import threading
@@ -151,13 +152,24 @@ def serving_download():
 
 
 class Tripwire(trio.abc.Instrument):
-    """Acts just before a chosen task step of the supervisor's trio loop."""
+    """Acts just before a chosen step of the loop: a task's under trio, any callback under asyncio."""
 
     def __init__(self):
         self._action = None
         self._acting = threading.RLock()
         self._steps_left = 0
         self.has_fired = False
+
+    def install(self, set_attribute=setattr):
+        """In every loop that starts from now on."""
+        run_callback = asyncio.Handle._run
+
+        def step(handle):
+            self.before_task_step(None)
+            run_callback(handle)
+
+        set_attribute(asyncio.Handle, "_run", step)
+        set_attribute(trio, "run", functools.partial(trio.run, instruments=[self]))
 
     @contextmanager
     def armed(self, step, action):
@@ -182,18 +194,12 @@ class Tripwire(trio.abc.Instrument):
             with trio.CancelScope() as scope, self.armed(step, scope.cancel):
                 await use()
             return scope.cancelled_caught
-        loop, delivered = asyncio.get_running_loop(), threading.Event()
 
         def cancel():
             if task.cancel() and repeatedly:
-                loop.call_later(0.0002, cancel)
-            loop.call_soon(delivered.set)
+                asyncio.get_running_loop().call_soon(cancel)
 
-        def cancel_from_the_supervisors_thread():
-            loop.call_soon_threadsafe(cancel)
-            delivered.wait(0.05)  # in vain while the loop itself waits for this thread to start
-
-        with self.armed(step, cancel_from_the_supervisors_thread):
+        with self.armed(step, cancel):
             task = asyncio.ensure_future(use())
             await asyncio.wait([task])
         return task.cancelled() or bool(task.result())
@@ -215,9 +221,8 @@ def holdings(temporary):
     return {
         "processes": set(descendants()),
         "descriptors": open_descriptors(),
-        "threads": {
-            name for name in threads if not name.startswith("Trio thread")
-        },  # trio's idle ones expire
+        # Trio's idle ones expire.
+        "threads": {name for name in threads if not name.startswith("Trio thread")},
         "mounts": Path("/proc/self/mountinfo").read_text(),
         "files": os.listdir(temporary),
     }

@@ -14,7 +14,6 @@ import warnings
 from contextlib import ExitStack, contextmanager, suppress
 
 import anyio
-import trio
 
 import cavetrio
 from cavetrio.linux import namespaces
@@ -269,8 +268,7 @@ def mount_small_temporary_folder():
 def main(name, loop, entry, marker):
     if name == "fills_its_temporary_folder":
         mount_small_temporary_folder()
-    run = trio.run
-    trio.run = lambda *arguments, **options: run(*arguments, **options, instruments=[tripwire])
+    tripwire.install()
     before = holdings(tempfile.gettempdir())
     with serving_download() as port:
         anyio.run(globals()[name], Uses(entry, marker[::-1], port), backend=loop)

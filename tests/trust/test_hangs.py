@@ -12,6 +12,8 @@ import trio
 
 import cavetrio
 from cavetrio.wire import packets
+from cavetrio.wire.cell_messages import End
+from cavetrio.wire.keeper_messages import SetupFailed
 from tests.support import LEVEL, running, snippet
 from tests.trust.test_kills import find
 
@@ -20,7 +22,7 @@ WRITE = "echo a > made && echo b > $TMPDIR/b && echo c > ~/c && id -un"
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("cavetrio.supervisor.cell._PATIENCE", 2.0)
+    monkeypatch.setattr("cavetrio.supervisor.links.cell._PATIENCE", 2.0)
 
 
 def remove(folder):
@@ -122,9 +124,10 @@ def test_a_cell_that_fails_with_a_message_unread_is_still_heard():
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours:
         with theirs:
-            packets.send(ours, ("end", True))
-            packets.send(theirs, ("failed", "why"))
-        assert packets.receive_to_the_end(ours) == (("failed", "why"), [])
+            packets.send(ours, End(measure=True))
+            packets.send(theirs, SetupFailed("why", None))
+        message, descriptors = packets.receive_to_the_end(ours)
+        assert (type(message), message.cause, descriptors) == (SetupFailed, "why", [])
         with pytest.raises(EOFError):
             packets.receive_to_the_end(ours)
 
@@ -182,6 +185,6 @@ async def test_p6_a_call_is_cancelled_while_the_sandbox_is_stuck(victims, use, i
 @pytest.mark.parametrize("victim", ["keeper", "template"])
 async def test_a_call_does_not_wait_for_ever_for_its_worker(victim, impatient, monkeypatch):
     async with cavetrio.open_sandbox() as box:
-        monkeypatch.setattr("cavetrio.supervisor.cell._PATIENCE_TO_PREPARE", 3.0)
+        monkeypatch.setattr("cavetrio.supervisor.links.cell._PATIENCE_TO_PREPARE", 3.0)
         stop([victim])
         assert (await box.run(["echo", "a"])).stdout == b"a\n"

@@ -13,7 +13,7 @@ import pytest
 
 import cavetrio
 from cavetrio.linux.processes import kill_by_pidfd, open_pidfd
-from cavetrio.supervisor.files import Workspace
+from cavetrio.workspace import TemporaryWorkspace
 from tests.support import LEVEL, descendants, running, snippet
 from tests.trust.harness import EFFORT
 
@@ -149,7 +149,7 @@ def test_a_kill_while_opening_does_not_pass_for_a_host_that_cannot_confine(victi
 async def test_files_are_whole_or_the_call_fails_if_the_keeper_dies_as_they_are_read(
     victim, use, snippet_entry, monkeypatch
 ):
-    killer, collect = Killer(victim), Workspace.collect
+    killer, collect = Killer(victim), TemporaryWorkspace.collect
     code = "open('made', 'w').write('a')"
 
     async def collect_after_a_kill(*arguments):
@@ -163,7 +163,7 @@ async def test_files_are_whole_or_the_call_fails_if_the_keeper_dies_as_they_are_
             result = await (snippet(box, code) if use == "call" else python.exec(code))
             assert result.files == {"made": b"a"}
 
-        monkeypatch.setattr(Workspace, "collect", collect_after_a_kill)
+        monkeypatch.setattr(TemporaryWorkspace, "collect", collect_after_a_kill)
         # In memory, the files outlast their keeper.
         assert await survives(make_a_file) == (LEVEL == "namespaces")
 
@@ -188,7 +188,9 @@ async def test_both_of_the_keepers_processes_at_once(snippet_entry, marker, temp
 
 @pytest.mark.level("namespaces")
 async def test_quick_steps_wait_for_a_cell_that_has_fallen_behind(monkeypatch):
-    monkeypatch.setattr("cavetrio.supervisor.session._QUICK", 60)  # however busy this machine is
+    monkeypatch.setattr(
+        "cavetrio.supervisor.executors.interpreter._QUICK", 60
+    )  # however busy this machine is
     async with cavetrio.open_sandbox() as box, box.session() as python:
         cells = find("cell")
         resume = threading.Timer(1.5, lambda: [os.kill(pid, signal.SIGCONT) for pid in cells])
@@ -202,7 +204,7 @@ async def test_quick_steps_wait_for_a_cell_that_has_fallen_behind(monkeypatch):
 
 
 async def test_a_kernel_that_does_not_list_children_cannot_keep_p6_without_namespaces(monkeypatch):
-    monkeypatch.setattr("cavetrio.supervisor.lane._CHILDREN", "/proc/thread-self/missing")
+    monkeypatch.setattr("cavetrio.supervisor.runtime._CHILDREN", "/proc/thread-self/missing")
     with pytest.raises(cavetrio.IsolationError, match="child_process_containment_unavailable"):
         async with cavetrio.open_sandbox(policy={"isolation": "landlock"}):
             pass

@@ -10,10 +10,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import trio
 
-from ...api.sandbox import Session
+from ...api.session import Session
 from ...errors import SandboxError
 from ...results import Tool
-from ...supervisor.requests import invalid
+from ...supervisor.arguments import invalid
 
 T = TypeVar("T")
 _Timeout = Annotated[float, msgspec.Meta(gt=0, description="Seconds. It can only lower the sandbox's limit.")]

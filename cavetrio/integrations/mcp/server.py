@@ -14,7 +14,7 @@ import attrs
 from ...audit.records import find_tracer
 from ...errors import SandboxError
 from ...results import Progress, Result, Tool
-from ...supervisor.requests import find_tool
+from ...supervisor.arguments import find_tool
 from .. import needing_extra
 from ..replies import Reply, sendable, word_error, word_value
 from .interpreter import RUN_COMMAND, RUN_PYTHON

@@ -9,12 +9,13 @@ from typing import Any, cast
 
 import attrs
 
-from ...api.sandbox import Events, Sandbox
+from ...api.sandbox import Sandbox, client_of
+from ...api.stream import Events
 from ...errors import LimitExceeded, PolicyError, WorkerFailed
 from ...policy.compiling.plan import Plan
 from ...results import Progress, Result, Tool
-from ...supervisor import requests
-from ...supervisor.step_endings import aftermath_of
+from ...supervisor import arguments as checks
+from ...supervisor.endings.steps import aftermath_of
 from ..replies import Reply, word_error, word_output
 from .annotations import annotations_of
 from .interpreter import (
@@ -22,16 +23,16 @@ from .interpreter import (
     RUN_PYTHON,
     CommandArguments,
     PythonArguments,
+    SharedSession,
     read_arguments,
 )
-from .interpreter import SharedSession as Interpreter
 
 OnProgress = Callable[[Progress], Awaitable[None]]
 
 
 @asynccontextmanager
 async def open_service(
-    box: Sandbox, arguments: requests.Arguments, *, python: bool, commands: bool
+    box: Sandbox, arguments: checks.Arguments, *, python: bool, commands: bool
 ) -> AsyncIterator[Service]:
     """`arguments` has the workspace, the variables and the timeout of every call."""
     own = {tool.name: tool for tool, is_on in ((RUN_PYTHON, python), (RUN_COMMAND, commands)) if is_on}
@@ -44,10 +45,10 @@ async def open_service(
     annotate = partial(
         annotations_of,
         in_host_folder=arguments["workspace"] is not None,
-        has_host_functions=bool(box._supervisor.host_functions.names),
+        has_host_functions=bool(client_of(box).supervisor.host_functions.names),
     )
     annotations = {name: annotate(tool, plans[name]) for name, tool in tools.items()}
-    interpreter = Interpreter(lambda: box.session(workspace=arguments["workspace"], env=arguments["env"]))
+    interpreter = SharedSession(lambda: box.session(workspace=arguments["workspace"], env=arguments["env"]))
     async with aclosing(interpreter):
         if own:
             async with interpreter.turn():
@@ -57,30 +58,29 @@ async def open_service(
 
 def _plans(box: Sandbox, own: Iterable[str]) -> dict[str, Plan]:
     """What each of the entry's tools, and each of the server's `own`, runs under."""
-    setup = box._supervisor.setup
-    of_server = {
-        RUN_PYTHON.name: setup.plans["sessions", setup.policy.sessions],
-        RUN_COMMAND.name: setup.plans["commands", setup.policy.commands],
-    }
-    of_entry = {name: setup.plans["tools", setup.policy.for_tool(name)] for name in box.tools}
+    setup = client_of(box).supervisor.setup
+    of_server = {RUN_PYTHON.name: setup.plan_for_sessions(), RUN_COMMAND.name: setup.plan_for_commands()}
+    of_entry = {name: setup.plan_for_tool(name) for name in box.tools}
     return of_entry | {name: of_server[name] for name in own}
 
 
-def _check_arguments(plans: Iterable[Plan], arguments: requests.Arguments) -> None:
+def _check_arguments(plans: Iterable[Plan], arguments: checks.Arguments) -> None:
     """They are the user's, who must hear of a bad one now. The model could not correct it."""
-    requests.check_env(arguments["env"])
+    checks.check_env(arguments["env"])
     for plan in plans:
-        requests.check_workspace(arguments["workspace"], plan)
-        requests.check_timeout(arguments["timeout"], plan)
+        checks.check_workspace(arguments["workspace"], plan)
+        checks.check_timeout(arguments["timeout"], plan)
 
 
 @attrs.frozen
 class Service:
+    """The tools that the server offers, and the means to run each."""
+
     _box: Sandbox
-    _interpreter: Interpreter
+    _interpreter: SharedSession
     tools: Mapping[str, Tool]
     annotations: Mapping[str, dict[str, bool]]
-    _arguments: requests.Arguments
+    _arguments: checks.Arguments
 
     async def call(self, tool: Tool, params: dict[str, Any], on_progress: OnProgress | None) -> Result:
         if on_progress:

@@ -7,7 +7,7 @@ import os
 
 from .. import arguments
 from ..attribute_calls import ATTRIBUTE_CALLS
-from ..cell_broker import Ward
+from ..cell_broker import CellBroker
 from .attributes import change_attribute
 from .names import NAME_CALLS, change_name
 from .opening import OPEN_CALLS, Opener
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
     from ...linux.seccomp import Notification
     from ...linux.sockets import Socket
-    from ...wire.blueprint import Blueprint
-    from .backend import LandlockSite
+    from ...wire.blueprint import Blueprint, CellPlan
+    from .backend import LandlockBackend
 
 # Calls that act on another process, and the argument that names it. 0 names the caller.
 _TARGETS = {
@@ -31,38 +31,39 @@ _TARGETS = {
 }
 
 
-class LandlockWard(Ward):
+class LandlockBroker(CellBroker):
     def __init__(
         self,
         blueprint: Blueprint,
-        site: LandlockSite,
+        plan: CellPlan,
+        backend: LandlockBackend,
         link: Socket | None,
-        gate: Socket | None,
+        proxy_link: Socket | None,
         admit: Callable[[Notification], None],
     ) -> None:
-        super().__init__(link, gate)
-        self.site = site
+        super().__init__(plan, link, proxy_link)
+        self.backend = backend
         self._admit = admit
         # The template's Landlock layer is as wide as all its workers' together, so nothing is left to it.
         self._places = Places(
-            site, trusts_landlock=link is not None, landlock_can_move=blueprint["landlock_abi"] > 1
+            backend, trusts_landlock=link is not None, landlock_can_move=blueprint["landlock_abi"] > 1
         )
         self._opener = Opener(blueprint, self, self._places)
-        self._sockets = Sockets(blueprint, self, self._places)
-        site.on_renewal = self._forget
+        self._sockets = Sockets(self, self._places)
+        backend.on_renewal = self._forget
 
     def _forget(self) -> None:
         self._opener.forget()
         self._sockets.forget()
 
     def is_alone(self, call: Notification) -> bool:
-        return len(self.site.processes()) == 1
+        return len(self.backend.processes()) == 1
 
     def connect(self, call: Notification) -> None:
         self._sockets.connect(call)
 
     def broker(self, call: Notification, name: str) -> None:
-        with self.site.brokering:
+        with self.backend.brokering:
             self._route(call, name)
 
     def _route(self, call: Notification, name: str) -> None:
@@ -77,7 +78,7 @@ class LandlockWard(Ward):
         elif name == "mq_notify" and self.link is None:
             self._admit(call)
             call.answer()
-        elif name in ("setsid", "setpgid") and not self.site.family.is_dying:
+        elif name in ("setsid", "setpgid") and not self.backend.tree.is_dying:
             call.proceed()
         elif name in _TARGETS:
             self._check_target(call, name)
@@ -87,11 +88,11 @@ class LandlockWard(Ward):
 
     def _check_target(self, call: Notification, name: str) -> None:
         target = arguments.integer(call, _TARGETS[name])
-        family = self.site.family
+        tree = self.backend.tree
         if name == "kill" and target < -1:  # a group lies within one session, and so within one call
-            is_own = any(_group_of(pid) == -target for pid in family.processes())
+            is_own = any(_group_of(pid) == -target for pid in tree.processes())
         else:
-            is_own = not target or target in family
+            is_own = not target or target in tree
         if not is_own:
             raise OSError(errno.ESRCH, "no such process in this call")
 

@@ -14,14 +14,15 @@ from ...linux.paths import have_changed
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from ...wire import packets
+from ...wire.keeper_messages import OpenCell
 from .. import arguments, size_notes
-from ..base_root import write_skeleton
+from ..base_root import write_base_root
 from ..cell import Cell
 from ..guard_link import GuardLink
 from ..level import fork_keeper, report_failure
-from . import process_tree as family
-from .backend import LandlockSite
-from .cell_broker import LandlockWard
+from . import process_tree
+from .backend import LandlockBackend
+from .cell_broker import LandlockBroker
 from .scratch import choose_base, folder_times, make_base, remove_base
 
 TYPE_CHECKING = False
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint, View
-    from ..cell_broker import Ward
-    from ..level import CellLinks, Level
+    from ..cell_broker import CellBroker
+    from ..level import CellDescriptors, Level
 
 
 def run(
@@ -40,12 +41,12 @@ def run(
     # What the keeper does for a worker, it must do with no more rights than the worker has.
     capabilities.give_up()
     base = choose_base(blueprint)
-    warden = open_pidfd(os.getpid())
+    parent = open_pidfd(os.getpid())
 
     def keep() -> None:
         with _Sweeper(base):
             make_base(base)  # only now that each of the two processes would remove it
-            serve(_Landlock(blueprint, view, base, warden))
+            serve(_Landlock(blueprint, view, base, parent))
 
     with _Sweeper(base):
         fork_keeper(lifeline, control, keep)
@@ -59,99 +60,104 @@ class _Sweeper:
         prctl.adopt_orphans()
 
     def __exit__(self, *_: object) -> None:
-        family.kill_descendants()
+        process_tree.kill_descendants()
         remove_base(self._base)
 
 
 class _Landlock:
-    def __init__(self, blueprint: Blueprint, view: View, base: str, warden: int) -> None:
+    def __init__(self, blueprint: Blueprint, view: View, base: str, parent: int) -> None:
         alarm, self._alarm = os.pipe()
-        self.watched: dict[int, Callable[[], None]] = {warden: _leave, alarm: _leave}
+        self.watched: dict[int, Callable[[], None]] = {parent: _leave, alarm: _leave}
         self._blueprint = blueprint
         self._base = base
-        self._warden = warden
+        self._parent = parent
         self._umask = os.umask(0)  # each caller's own is applied instead
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
-        write_skeleton(blueprint, base + "/skeleton")
-        self._skeleton_times = folder_times(base + "/skeleton")
-        self._marks = itertools.count(family.first_mark(), -1)
-        self._wards: dict[int, LandlockWard] = {}  # by the mark that their processes carry
+        write_base_root(blueprint, base + "/root")
+        self._base_root_times = folder_times(base + "/root")
+        self._marks = itertools.count(process_tree.first_mark(), -1)
+        self._brokers: dict[int, LandlockBroker] = {}  # by the mark that their processes carry
         self._template = 0
-        self._templates_site = self._make_site(view, None, None, None)
+        self._templates_backend = self._make_backend(OpenCell(blueprint["templates_plan"], view, False), None)
 
-    def _make_site(
-        self, view: View, link: Socket | None, gate: Socket | None, borrowed: int | None
-    ) -> LandlockSite:
-        site = LandlockSite(self._blueprint, view, self._base, next(self._marks), self._warden, borrowed)
-        self._wards[site.family.mark] = LandlockWard(self._blueprint, site, link, gate, self._admit)
-        return site
+    def _make_backend(self, order: OpenCell, links: CellDescriptors | None) -> LandlockBackend:
+        link, proxy_link, shared = (links.link, links.proxy_link, links.shared) if links else (None, None, [])
+        backend = LandlockBackend(self._blueprint, order, self._base, next(self._marks), self._parent, shared)
+        self._brokers[backend.tree.mark] = LandlockBroker(
+            self._blueprint, order.plan, backend, link, proxy_link, self._admit
+        )
+        return backend
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
-        site = self._templates_site
+        backend = self._templates_backend
         prctl.die_with_parent()
         os.setpgid(0, 0)
         os.umask(self._umask)
         resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
-        site.family.admit(os.getpid())
-        os.chdir(site.workspace)
-        # Only `open` is redirected to the skeleton, and programs ask whether these files exist.
+        backend.tree.admit(os.getpid())
+        os.chdir(backend.workspace)
+        # Only `open` is redirected to the base root, and programs ask whether these files exist.
         own = {
-            name: value.removesuffix(path) + site.skeleton + path
+            name: value.removesuffix(path) + backend.base_root + path
             for name, value in self._blueprint["environment"].items()
             if (path := value.rpartition("=")[2]) in self._blueprint["files"]  # alone, or in an option
             and path.startswith("/etc/")
-            and not site.territory.is_granted(path)
+            and not backend.path_rules.is_granted(path)
         }
-        return site.territory.template_ruleset(), own | site.environment
+        return backend.path_rules.template_ruleset(), own | backend.environment
 
     def adopt_template(self, pid: int) -> None:
         self._template = pid
 
-    def ward_of(self, call: Notification) -> Ward:
-        if (ward := self._wards.get(family.mark_of(call.thread))) is None:
+    def broker_of(self, call: Notification) -> CellBroker:
+        if (broker := self._brokers.get(process_tree.mark_of(call.thread))) is None:
             raise OSError(errno.EPERM, "its cell has gone")
-        return ward
+        return broker
 
     def _admit(self, call: Notification) -> None:
-        """A new worker joins its cell by calling `mq_notify`, which has no other use, on its door."""
-        door = os.readlink(arguments.descriptor_link(call, 0))
-        ward = next((each for each in list(self._wards.values()) if each.site.door == door), None)
-        if not ward or not ward.link or processes.status_field(call.thread, b"PPid") != self._template:
+        """A new worker joins its cell by calling `mq_notify`, which has no other use, on its token."""
+        token = os.readlink(arguments.descriptor_link(call, 0))
+        broker = next(
+            (each for each in list(self._brokers.values()) if each.backend.own_folder == token), None
+        )
+        if not broker or not broker.link or processes.status_field(call.thread, b"PPid") != self._template:
             raise OSError(errno.EPERM, "not a new worker")
         call.check_waiting()
-        ward.site.family.admit(call.thread)
+        broker.backend.tree.admit(call.thread)
 
-    def start_cell(self, view: View, links: CellLinks) -> None:
-        if have_changed(self._skeleton_times):
+    def start_cell(self, order: OpenCell, links: CellDescriptors) -> None:
+        if have_changed(self._base_root_times):
             raise EOFError("something has cleaned the temporary folder, so a new keeper must take over")
-        _thread.start_new_thread(self._run_cell, (view, links))
+        _thread.start_new_thread(self._run_cell, (order, links))
 
-    def _run_cell(self, view: View, links: CellLinks) -> None:
-        link, gate, site, failure = links.link, links.gate, None, None
+    def _run_cell(self, order: OpenCell, links: CellDescriptors) -> None:
+        link, proxy_link, backend, failure = links.link, links.proxy_link, None, None
         close_guard = links.guard and links.guard.close
         notes: tuple[int, ...] = ()
         try:
-            site = self._make_site(view, link, gate, links.borrowed)
+            backend = self._make_backend(order, links)
             if links.guard:
-                ward = self._wards[site.family.mark]
+                broker = self._brokers[backend.tree.mark]
                 notes = size_notes.open_pipe()
-                ward.guard = GuardLink(links.guard, link, self._blueprint, view, site.apply_masks, notes[1])
-                close_guard = ward.guard.close
-            Cell(site, self._blueprint, view, link, notes[0] if notes else None).serve()
+                broker.guard = GuardLink(
+                    links.guard, link, self._blueprint, order.view, backend.apply_masks, notes[1]
+                )
+                close_guard = broker.guard.close
+            Cell(backend, self._blueprint, order, link, notes[0] if notes else None).serve()
         except Exception as error:
             failure = error
         try:
-            if site:
-                site.close()
-                del self._wards[site.family.mark]
+            if backend:
+                backend.close()
+                del self._brokers[backend.tree.mark]
         except Exception:
             os.write(self._alarm, b"!")  # the keeper leaves, and sweeps everything up
             return
         if close_guard:
             close_guard()
         packets.close_all(notes)
-        with link, gate, contextlib.suppress(OSError):  # the supervisor may have hung up
+        with link, proxy_link, contextlib.suppress(OSError):  # the supervisor may have hung up
             if failure:
                 report_failure(link, failure)  # only now, as it means that the cell's processes are gone
 

@@ -63,10 +63,10 @@ def change_name(places: Places, call: Notification, name: str) -> None:
         raise OSError(errno.EEXIST, "it exists")  # comes before any refusal, as `mkdir -p` expects
     if any(os.path.basename(path.rstrip("/")) in ("", ".", "..") for path in paths):
         return places.leave_to_landlock(call)  # no such call can succeed
-    if any(places.territory.is_fixed(real) and os.path.lexists(real) for real in reals):
+    if any(places.path_rules.is_fixed(real) and os.path.lexists(real) for real in reals):
         raise OSError(errno.EBUSY, "a rule depends on it")
     if len({*map(os.path.dirname, reals)}) > 1 and any(
-        map(places.territory.would_escape, reals, reals[::-1])
+        map(places.path_rules.would_escape, reals, reals[::-1])
     ):
         raise OSError(errno.EXDEV, "it holds a hidden or read-only file")
     # The kernel is given any final slash, by which the caller insists on a folder.

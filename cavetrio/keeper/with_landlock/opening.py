@@ -1,4 +1,4 @@
-"""Opens for a worker what Landlock cannot grant it: its own /proc, terminals, the skeleton, guarded trees."""
+"""Opens for a worker what Landlock cannot grant it: its own /proc, terminals, our files, guarded trees."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint
-    from ..cell_broker import Ward
+    from ..cell_broker import CellBroker
 
 # The arguments with the folder, the path, the flags and the mode.
 OPEN_CALLS = {"open": (None, 0, 1, 2), "openat": (0, 1, 2, 3), "creat": (None, 0, None, 1)}
@@ -37,10 +37,10 @@ _SPLICE_NONBLOCK = 2
 
 
 class Opener:
-    def __init__(self, blueprint: Blueprint, ward: Ward, places: Places) -> None:
-        self._ward = ward
+    def __init__(self, blueprint: Blueprint, broker: CellBroker, places: Places) -> None:
+        self._broker = broker
         self._for_writing, self._for_reading = places, places.for_reading()
-        self._skeleton = {
+        self._base_root = {
             *blueprint["files"],
             *(each for folder in blueprint["folders"] for each in lineage(folder)),
         } - {"/"}
@@ -86,12 +86,12 @@ class Opener:
             if plain == "/dev/ptmx" or plain in self._terminals:
                 return self._open_terminal(call, plain, flags)
         if (
-            plain in self._skeleton
+            plain in self._base_root
             and not writing
             and not places.is_moved(plain)
-            and not places.territory.shows_the_hosts(plain)
+            and not places.path_rules.shows_the_hosts(plain)
         ):
-            with exactly(places.site.skeleton + plain) as file:
+            with exactly(places.backend.base_root + plain) as file:
                 return _hand_over(call, file, flags)
         if not places.may_need_help(plain, writing=writing):
             return call.proceed()
@@ -112,8 +112,8 @@ class Opener:
             return call.answer(errno.EISDIR)
         if not flags & os.O_CREAT:
             os.lstat(real)  # as under Landlock, a missing file is not a refusal
-        if self._ward.guard and not writing:
-            self._ward.guard.note_if_hidden(real)
+        if self._broker.guard and not writing:
+            self._broker.guard.note_if_hidden(real)
         with places.reach(real, writing=False) as place:
             return self._open_place(call, place, flags, permissions)
 
@@ -149,7 +149,7 @@ class Opener:
         if stat.S_ISFIFO(kind) and not flags & (os.O_NONBLOCK | os.O_RDWR):
             pipe = os.dup(file)
             try:
-                return self._ward.in_a_thread(call, lambda: _open_pipe(call, pipe, flags))
+                return self._broker.in_a_thread(call, lambda: _open_pipe(call, pipe, flags))
             except OSError:
                 os.close(pipe)
                 raise
@@ -182,7 +182,7 @@ class Opener:
             raise OSError(errno.EACCES, "not shown")
         if first not in SHOWN_IN_PROC and not first.isdigit():
             raise OSError(errno.EACCES, "not shown")
-        places, family = self._places(flags), self._for_reading.site.family
+        places, family = self._places(flags), self._for_reading.backend.tree
         if {"exe", "cwd", "root"} & set(rest) and first != "sys":
             if places.trusts_landlock or not (is_first and first.isdigit() and int(first) in family):
                 return places.leave_to_landlock(call)

@@ -50,15 +50,15 @@ def _is_scratch_space(name: str) -> bool:
     return tag != name and len(tag) == 8 and not tag.strip("0123456789abcdef")
 
 
-class Territory:
-    def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str], skeleton: str) -> None:
+class PathRules:
+    def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str], base_root: str) -> None:
         self._blueprint = blueprint
         binds = binds_of(blueprint, view)
         self._roots = {path: mode for path, mode in binds.items() if mode != "staged"}
         self._roots |= dict.fromkeys(own_folders, "write")
-        self._roots[skeleton] = "read"
+        self._roots[base_root] = "read"
         self._shielded = {path for path, mode in binds.items() if mode == "staged"}
-        self._own = {*own_folders, skeleton}
+        self._own = {*own_folders, base_root}
         self._known = KnownFiles()
         self._guarded: set[str] = set()  # the write grants that hold exceptions
         self._ruled_for: object = None  # the exceptions that the last ruleset allows for

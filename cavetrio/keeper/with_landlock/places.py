@@ -16,8 +16,8 @@ from ...linux.processes import Descriptor
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
-    from .backend import LandlockSite
-    from .path_rules import Territory
+    from .backend import LandlockBackend
+    from .path_rules import PathRules
 
 _ROOT = os.open("/", os.O_PATH)
 _SHARED_MEMORY = "/dev/shm"
@@ -36,11 +36,11 @@ def exactly(real: str) -> Descriptor:
 class Place:
     """A name in a folder that we hold, and that the cell has been found to have a right to."""
 
-    def __init__(self, territory: Territory, real: str, *, writing: bool) -> None:
+    def __init__(self, path_rules: PathRules, real: str, *, writing: bool) -> None:
         parent, _, self.name = real.rpartition("/")
         self.folder = locate_exactly(_ROOT, parent + "/")
         try:
-            self.mode = territory.mode(real, self.folder)
+            self.mode = path_rules.mode(real, self.folder)
             require(self.mode, writing=writing)
         except OSError:
             os.close(self.folder)
@@ -69,17 +69,17 @@ def umask_of(call: Notification) -> int:
 
 
 class Places:
-    def __init__(self, site: LandlockSite, *, trusts_landlock: bool, landlock_can_move: bool) -> None:
-        self.site = site
-        self.territory = site.territory
+    def __init__(self, backend: LandlockBackend, *, trusts_landlock: bool, landlock_can_move: bool) -> None:
+        self.backend = backend
+        self.path_rules = backend.path_rules
         self.landlock_can_move = landlock_can_move
         self._trusts_landlock = trusts_landlock
         self._is_for_reading = False
-        self._has_own_shared_memory = not site.territory.is_granted(_SHARED_MEMORY)
+        self._has_own_shared_memory = not backend.path_rules.is_granted(_SHARED_MEMORY)
 
     def for_reading(self) -> Places:
         places = Places(
-            self.site, trusts_landlock=self._trusts_landlock, landlock_can_move=self.landlock_can_move
+            self.backend, trusts_landlock=self._trusts_landlock, landlock_can_move=self.landlock_can_move
         )
         places._is_for_reading = True
         return places
@@ -87,8 +87,8 @@ class Places:
     @property
     def trusts_landlock(self) -> bool:
         """Whether the worker's own rules are sure to refuse all that must be refused."""
-        territory = self.territory
-        is_too_wide = territory.has_outgrown_rules or (self._is_for_reading and territory.guards_every_read)
+        path_rules = self.path_rules
+        is_too_wide = path_rules.has_outgrown_rules or (self._is_for_reading and path_rules.guards_every_read)
         return self._trusts_landlock and not is_too_wide
 
     def is_moved(self, path: str) -> bool:
@@ -97,21 +97,21 @@ class Places:
 
     def may_need_help(self, path: str, *, writing: bool) -> bool:
         """False if it is not even worth resolving the path."""
-        territory = self.territory
-        helps = territory.helps_to_read or (writing and territory.helps_to_write)
+        path_rules = self.path_rules
+        helps = path_rules.helps_to_read or (writing and path_rules.helps_to_write)
         return helps or not self.trusts_landlock or self.is_moved(path)
 
     def needs_help(self, path: str, real: str, *, writing: bool) -> bool:
         return (
             not self.trusts_landlock
             or self.is_moved(path)
-            or not self.territory.is_left_to_landlock(real, writing=writing)
+            or not self.path_rules.is_left_to_landlock(real, writing=writing)
         )
 
     def resolve(self, path: str, *, follow: bool) -> str:
         """The real path. Its last name need not exist."""
         if self.is_moved(path):
-            path = self.site.folder + "/shm" + path.removeprefix(_SHARED_MEMORY)
+            path = self.backend.folder + "/shm" + path.removeprefix(_SHARED_MEMORY)
         folder, _, name = path.rstrip("/").rpartition("/")
         if follow or name in ("", ".", ".."):
             try:
@@ -124,11 +124,11 @@ class Places:
             return f"{path_of(found).rstrip('/')}/{name}"
 
     def reach(self, real: str, *, writing: bool) -> Place:
-        return Place(self.territory, real, writing=writing)
+        return Place(self.path_rules, real, writing=writing)
 
     def reach_name(self, real: str) -> Place:
         """In order to make or remove the name, which changes its folder too."""
-        require(self.territory.mode(os.path.dirname(real)), writing=True)
+        require(self.path_rules.mode(os.path.dirname(real)), writing=True)
         return self.reach(real, writing=True)
 
     def check_file(self, file: int, *, writing: bool, tries: int = 8) -> str | None:
@@ -144,7 +144,7 @@ class Places:
             return self.check_file(file, writing=writing, tries=tries - 1)  # it has just been moved
         if not real.endswith(_DELETED):
             raise OSError(errno.EACCES, "it is not where it seems to be")
-        mode = self.territory.mode(real.removesuffix(_DELETED))
+        mode = self.path_rules.mode(real.removesuffix(_DELETED))
         require(mode, writing=writing)
         return mode
 

@@ -79,7 +79,7 @@ def kill_descendants() -> None:
                 os.waitpid(pid, 0)
 
 
-class Family:
+class ProcessTree:
     def __init__(self, mark: int) -> None:
         self.mark = mark
         self.is_dying = False  # the keeper then refuses it new process groups

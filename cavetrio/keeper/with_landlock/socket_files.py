@@ -28,16 +28,10 @@ _MOST_FILES = 1024
 class SocketFiles:
     def __init__(self, places: Places) -> None:
         self._places = places
-        self._own: dict[tuple[int, int], int] = {}  # each is held, so that no other file gets its number
-
-    def forget(self) -> None:
-        while self._own:
-            os.close(self._own.popitem()[1])
+        self._loopback = places.backend.loopback
 
     def bind(self, call: Notification, held: socket.socket, written: str) -> None:
-        for deleted in [key for key, file in self._own.items() if not os.fstat(file).st_nlink]:
-            os.close(self._own.pop(deleted))
-        if len(self._own) >= _MOST_FILES:
+        if self._loopback.forget_files(deleted_only=True) >= _MOST_FILES:
             raise OSError(errno.ENOBUFS, "too many socket files")
         places, path = self._places, _full_path(call, written)
         real = places.resolve(path, follow=False)
@@ -56,17 +50,17 @@ class SocketFiles:
                 status = os.fstat(file)
                 if stat.S_ISSOCK(status.st_mode) and status.st_mode & stat.S_ISUID:
                     os.chmod(f"/proc/self/fd/{file}", permissions)
-                    self._own[status.st_dev, status.st_ino] = os.dup(file)
+                    self._loopback.add_file(file)
 
     def connect(self, call: Notification, held: socket.socket, written: str) -> None:
         real = self._places.resolve(_full_path(call, written), follow=True)
-        if not self._places.territory.is_granted(real):
+        if not self._places.path_rules.is_granted(real):
             raise OSError(errno.ENOENT, "outside the grants")
         with exactly(real) as file:
             status = os.fstat(file)
             if not stat.S_ISSOCK(status.st_mode):
                 raise OSError(errno.ECONNREFUSED, "not a socket")
-            if (status.st_dev, status.st_ino) not in self._own:
+            if not self._loopback.has_file(file):
                 raise Refused(real)
             connector.connect_to_file(held.fileno(), file)
 

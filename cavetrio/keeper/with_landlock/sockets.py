@@ -14,13 +14,13 @@ import socket
 from ...linux.processes import Descriptor, poll_one
 from .. import connector
 from ..cell_broker import Refused
+from .loopback import unused_address
 from .socket_files import SocketFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
-    from ...wire.blueprint import Blueprint
-    from ..cell_broker import Ward
+    from ..cell_broker import CellBroker
     from .places import Places
 
 _TYPE = 0xF
@@ -32,23 +32,21 @@ _MOST_NAME_CLIENTS = 64
 
 
 class Sockets:
-    def __init__(self, blueprint: Blueprint, ward: Ward, places: Places) -> None:
-        self._blueprint = blueprint
-        self._ward = ward
+    def __init__(self, broker: CellBroker, places: Places) -> None:
+        self._loopback = places.backend.loopback
+        self._broker = broker
         self._places = places
         self._held: dict[str, socket.socket] = {}  # by the name that /proc gives each
         self._listening: set[str] = set()
         self._guards: dict[int, socket.socket] = {}  # by port
         self._files = SocketFiles(places)
         self._name_clients: set[socket.socket] = set()
-        self.forget()
 
     def forget(self) -> None:
         self._held.clear()
         self._listening.clear()
         self._guards.clear()
-        self._files.forget()
-        self._address = _unused_address()  # new for each call, so that closed connections hold no port
+        self._loopback.forget_files()
 
     def make(self, call: Notification) -> None:
         family, kind, protocol = (each & 0xFFFF_FFFF for each in call.arguments[:3])
@@ -62,7 +60,7 @@ class Sockets:
     def _drop_closed(self) -> bool:
         """Let go of the sockets that the call has closed. True if there were any."""
         unused = set(self._held) | self._listening
-        for pid in self._places.site.processes():
+        for pid in self._places.backend.processes():
             try:
                 numbers = os.listdir(f"/proc/{pid}/fd")
             except OSError:
@@ -90,11 +88,11 @@ class Sockets:
         if held.family == socket.AF_UNIX or not address.is_local:
             raise OSError(errno.EADDRNOTAVAIL, "not the call's own")
         try:
-            held.bind((self._address, address.port))
+            held.bind((self._loopback.address, address.port))
         except OSError as error:
             if error.errno != errno.EADDRINUSE or not self._drop_closed():
                 raise
-            held.bind((self._address, address.port))
+            held.bind((self._loopback.address, address.port))
         call.answer()
 
     def listen(self, call: Notification) -> None:
@@ -102,10 +100,12 @@ class Sockets:
             return call.answer()
         name, held = self._find(call, errno.EINVAL)
         if held.family == socket.AF_INET and not held.getsockname()[1]:
-            held.bind((self._address, 0))
+            held.bind((self._loopback.address, 0))
         place = held.getsockname()  # a failed `connect` can leave it bound to any address, or an abstract one
         if not (
-            place[0] == self._address if held.family == socket.AF_INET else place and isinstance(place, str)
+            place[0] == self._loopback.address
+            if held.family == socket.AF_INET
+            else place and isinstance(place, str)
         ):
             raise OSError(errno.EINVAL, "not bound to a place of the call's own")
         held.listen(min(call.arguments[1] & 0xFFFF_FFFF, 0x7FFF_FFFF))  # the kernel has its own cap
@@ -124,8 +124,8 @@ class Sockets:
             raise OSError(errno.EAFNOSUPPORT, "not an IPv4 address")
         elif (address.host, address.port) == _NAME_SERVER:
             self._connect_to_name_server(held)
-        elif address.is_listed(self._blueprint):
-            connector.connect_to_supervisor(call, self._ward, held, address)
+        elif address.is_listed(self._broker.plan):
+            connector.connect_to_supervisor(call, self._broker, held, address)
         elif address.is_local:
             try:
                 self._connect_to_own_server(held, address.port)
@@ -133,7 +133,7 @@ class Sockets:
                 self._held.pop(name, None)
                 raise
             except ConnectionRefusedError:
-                self._ward.report(call, "connect", str(address))  # it may have meant the host's loopback
+                self._broker.report(call, "connect", str(address))  # it may have meant the host's loopback
                 raise
         else:
             raise Refused(str(address))
@@ -144,12 +144,12 @@ class Sockets:
         # port at a further address, there can be none.
         with socket.socket() as guard:
             try:
-                guard.bind((_unused_address(), port))
+                guard.bind((unused_address(), port))
             except OSError:
                 raise OSError(errno.ECONNREFUSED, "the host's port") from None
             if len(self._guards) >= _MOST_HELD:
                 raise OSError(errno.ENOBUFS, "too many servers have kept a client waiting")
-            address = connector.pack(self._address, port)
+            address = connector.pack(self._loopback.address, port)
             try:
                 connector.connect(held.fileno(), address)
             except BlockingIOError:
@@ -161,7 +161,7 @@ class Sockets:
 
     def _connect_to_name_server(self, held: socket.socket) -> None:
         """A call has no UDP, so its resolver is set to ask over TCP."""
-        if len(self._name_clients) >= _MOST_NAME_CLIENTS or self._ward.gate is None:
+        if len(self._name_clients) >= _MOST_NAME_CLIENTS or self._broker.proxy_link is None:
             raise OSError(errno.ECONNREFUSED, "no name server")
         client = socket.socket(fileno=connector.pair_with(held).detach())
         self._name_clients.add(client)
@@ -176,7 +176,7 @@ class Sockets:
             ):
                 server.settimeout(_NAME_PATIENCE)
                 server.bind("")  # the kernel picks a name, for the answer
-                with Descriptor(self._places.site.name_server) as file:
+                with Descriptor(self._places.backend.name_server) as file:
                     server.connect(f"/proc/self/fd/{file}")
                 while query := queries.read(int.from_bytes(queries.read(2))):
                     server.send(query)
@@ -186,12 +186,6 @@ class Sockets:
             pass  # the resolver reports that it got no answer
         finally:
             self._name_clients.discard(client)
-
-
-def _unused_address() -> str:
-    """One of eight million on the loopback, far from those that hosts use."""
-    second, third, fourth = os.urandom(3)
-    return f"127.{second % 128 + 64}.{third}.{fourth}"
 
 
 def _name_of(call: Notification) -> str:

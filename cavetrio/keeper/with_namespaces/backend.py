@@ -22,33 +22,45 @@ if TYPE_CHECKING:
     from collections.abc import Collection
     from resource import struct_rusage
 
-    from ...wire.blueprint import Blueprint, Masks, View
+    from ...wire.blueprint import Blueprint, Masks
+    from ...wire.keeper_messages import OpenCell
 
 _RESERVED_PIDS = 300
 _PER_NAMESPACE_PID_MAX = (6, 14)
 
 
-class NamespaceSite:
+class NamespaceBackend:
     workspace = layout.WORKSPACE
 
-    def __init__(self, blueprint: Blueprint, view: View, borrowed: int | None, *, is_guarded: bool) -> None:
+    def __init__(self, blueprint: Blueprint, order: OpenCell, shared: list[int]) -> None:
+        """`shared` is what another cell's `share` returned, or empty."""
         _check_own_namespace()
+        plan, view = order.plan, order.view
+        self._is_guest = bool(shared)
+        shared_scratch, shared_network = shared or (None, None)
         self._blueprint = blueprint
         self._binds = binds_of(blueprint, view)
         self.environment: dict[str, str] = {}
-        namespaces.unshare(namespaces.NETWORK | namespaces.IPC)
-        _tune_namespaces(blueprint["limits"]["processes"] + blueprint["limits"]["threads"])
+        namespaces.unshare(namespaces.IPC)
+        if shared_network is None:
+            namespaces.unshare(namespaces.NETWORK)
+            prepare_network()
+        else:
+            namespaces.join(shared_network)
+        _tune_pid_namespace(plan["processes"] + plan["threads"])
         root.enter_view(blueprint, view)
         self._masks, self._masking = view["masks"], _thread.allocate_lock()
-        self._mounts = MaskMounts(self._binds) if is_guarded else None
+        self._mounts = MaskMounts(self._binds) if order.is_guarded else None
         private = root.private_folders(blueprint, view)
-        self._scratch = scratch.Scratch(blueprint["limits"]["disk"], private, borrowed)
+        self._scratch = scratch.Scratch(plan["disk"], private, shared_scratch)
         self._is_shown_in_scratch = any(nearest(path, private) for path in self._binds)
         if self._mounts:
             self._mounts.apply(self._masks)  # no worker starts until the guard has heard that all have landed
         writable = (path for path, mode in self._binds.items() if mode == "write")
         self.host_folders = list(filter(os.path.exists, writable))  # a hidden folder may cover one
-        self.lend = self._scratch.lend
+
+    def share(self) -> list[int]:
+        return [self._scratch.share(), namespaces.open_own("net")]
 
     def apply_masks(self, masks: Masks) -> bool:
         """From another thread. False if some path's folder has moved."""
@@ -67,14 +79,13 @@ class NamespaceSite:
         return is_new
 
     def handles(self) -> list[int]:
+        # Pid 1 is the last of its namespace to go.
+        handles = [open_pidfd(1), *map(namespaces.open_own, ("pid", "mnt", "net", "ipc"))]
+        if self._is_guest:
+            return handles
         name_server = Socket(_socket.AF_INET, _socket.SOCK_DGRAM)
         name_server.bind(("127.0.0.1", 53))
-        # Pid 1 is the last of its namespace to go.
-        return [
-            open_pidfd(1),
-            name_server.detach(),
-            *map(namespaces.open_own, ("pid", "mnt", "net", "ipc")),
-        ]
+        return [*handles, name_server.detach()]
 
     def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
         rules = [(path, RIGHTS[mode]) for path, mode in self._binds.items()]
@@ -125,9 +136,7 @@ def prepare_network() -> None:
     namespaces.write_setting("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
 
 
-def _tune_namespaces(most_tasks: int) -> None:
-    """Each of these settings belongs to one of the cell's own namespaces."""
-    prepare_network()
+def _tune_pid_namespace(most_tasks: int) -> None:
     # Libraries (OpenSSL, tempfile) notice a fork by its pid, so no worker may get the template's, 2.
     if os.fork() == 0:
         os._exit(0)

@@ -15,18 +15,15 @@ from ...linux.sockets import Socket
 from ...wire import layout
 from .. import connector
 from ..attribute_calls import ATTRIBUTE_CALLS, find_file, set_mode
-from ..cell_broker import Refused, Ward
+from ..cell_broker import CellBroker, Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
-    from ...wire.blueprint import Blueprint
 
 
-class NamespaceWard(Ward):
-    def __init__(self, blueprint: Blueprint, link: Socket | None, gate: Socket | None) -> None:
-        super().__init__(link, gate)
-        self._blueprint = blueprint
+class NamespaceBroker(CellBroker):
+    """The broker of a cell that has namespaces of its own."""
 
     def is_alone(self, call: Notification) -> bool:
         return sum(map(str.isdigit, os.listdir(f"/proc/{call.thread}/root/proc"))) == 2  # with pid 1
@@ -53,7 +50,7 @@ class NamespaceWard(Ward):
             is_tcp = address.host and client.type == _socket.SOCK_STREAM
             if address.path:
                 _connect_to_own_file(call, client, address.path)
-            elif is_tcp and address.is_listed(self._blueprint):
+            elif is_tcp and address.is_listed(self.plan):
                 _join_network_of(call)
                 connector.connect_to_supervisor(call, self, client, address)
             elif is_tcp and not address.is_local:

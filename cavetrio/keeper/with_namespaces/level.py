@@ -12,14 +12,15 @@ from ...linux.landlock import DEVICE, WRITE
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket, packet_pair
 from ...wire import layout, packets
+from ...wire.guard_messages import Applied, NewMasks
 from .. import size_notes
 from ..cell import Cell
 from ..guard_link import GuardLink
 from ..level import binds_of, fork, fork_keeper, run_and_exit
 from ..rights import make_ruleset, to_start_the_template
 from . import root
-from .backend import NamespaceSite, prepare_network
-from .cell_broker import NamespaceWard
+from .backend import NamespaceBackend, prepare_network
+from .cell_broker import NamespaceBroker
 from .masks import MaskMounts
 from .scratch import Scratch
 
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint, Masks, View
-    from ..cell_broker import Ward
-    from ..level import CellLinks, Level
+    from ...wire.keeper_messages import OpenCell
+    from ..cell_broker import CellBroker
+    from ..level import CellDescriptors, Level
 
 _OWN = (
     namespaces.PID
@@ -45,7 +47,7 @@ _OWN = (
 def run(
     blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[Level], None]
 ) -> None:
-    namespaces.enter_user_namespace()
+    """In a user namespace, which all of a sandbox's keepers share so that their cells can share a network."""
     namespaces.unshare(_OWN)
     _socket.sethostname(layout.HOST_NAME)
     # Only a child can be in the new pid namespace. This process stays so that the host can wait for it.
@@ -55,21 +57,21 @@ def run(
 class _Namespaces:
     def __init__(self, blueprint: Blueprint, view: View) -> None:
         prctl.die_with_parent()
-        root.build_skeleton(blueprint)
+        root.build_base_root(blueprint)
         prepare_network()  # as each cell will: a host that refuses it must be found out now
         self.watched: dict[int, Callable[[], None]] = {}
         self._blueprint = blueprint
         self._templates_view = view
         self._own_pids = namespaces.open_own("pid")
-        self._wards: dict[str, Ward] = {}  # by the name of the cell's pid namespace
-        self._templates_ward = NamespaceWard(blueprint, None, None)
+        self._brokers: dict[str, CellBroker] = {}  # by the name of the cell's pid namespace
+        self._templates_broker = NamespaceBroker(blueprint["templates_plan"], None, None)
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
         blueprint, view = self._blueprint, self._templates_view
         root.enter_view(blueprint, view)
         masks = view["masks"]
         mounts = MaskMounts(binds_of(blueprint, view)) if masks["hidden"] or masks["read_only"] else None
-        Scratch(blueprint["limits"]["disk"], root.private_folders(blueprint, view))
+        Scratch(blueprint["templates_plan"]["disk"], root.private_folders(blueprint, view))
         os.chdir(layout.WORKSPACE)
         # Workers inherit this layer, and only a rule on the root can cover the mounts of cells yet to be
         # made. So its mounts decide which files it reaches, and this adds what it may start and inspect.
@@ -84,41 +86,41 @@ class _Namespaces:
     def adopt_template(self, pid: int) -> None:
         """It is in our namespace, so it needs nothing more."""
 
-    def ward_of(self, call: Notification) -> Ward:
-        return self._wards.get(os.readlink(f"/proc/{call.thread}/ns/pid"), self._templates_ward)
+    def broker_of(self, call: Notification) -> CellBroker:
+        return self._brokers.get(os.readlink(f"/proc/{call.thread}/ns/pid"), self._templates_broker)
 
-    def start_cell(self, view: View, links: CellLinks) -> int:
-        link, lent = links.link, [] if links.borrowed is None else [links.borrowed]
+    def start_cell(self, order: OpenCell, links: CellDescriptors) -> int:
+        link, shared, view = links.link, links.shared, order.view
         # Only a process in the cell's namespace can mount there, so the masks are passed on to its pid 1.
         near, far = packet_pair() if links.guard else (None, None)
         notes = size_notes.open_pipe() if links.guard else ()
 
         def run_cell() -> None:
             gc.freeze()  # collecting one of the keeper's sockets would close whatever has its number by then
-            processes.close_all_but(link.fileno(), *lent, *([far.fileno()] if far else []), *notes[:1])
-            site = NamespaceSite(self._blueprint, view, links.borrowed, is_guarded=far is not None)
+            processes.close_all_but(link.fileno(), *shared, *([far.fileno()] if far else []), *notes[:1])
+            backend = NamespaceBackend(self._blueprint, order, shared)
             if far:
-                _thread.start_new_thread(run_and_exit, (link, lambda: _mount_masks(far, site)))
-            Cell(site, self._blueprint, view, link, notes[0] if notes else None).serve()
+                _thread.start_new_thread(run_and_exit, (link, lambda: _mount_masks(far, backend)))
+            Cell(backend, self._blueprint, order, link, notes[0] if notes else None).serve()
 
         def bury_cell() -> None:
-            del self._wards[namespace]  # before its number is free for another
+            del self._brokers[namespace]  # before its number is free for another
             os.waitpid(pid, 0)
-            if ward.guard:
-                ward.guard.close()
+            if broker.guard:
+                broker.guard.close()
             link.close()
-            links.gate.close()
+            links.proxy_link.close()
             packets.close_all([handle, *notes])
 
         namespaces.unshare(namespaces.PID)
         pid = fork(link, run_cell)
         namespace = os.readlink("/proc/self/ns/pid_for_children")
         namespaces.join(self._own_pids)
-        packets.close_all(lent)
-        self._wards[namespace] = ward = NamespaceWard(self._blueprint, link, links.gate)
+        packets.close_all(shared)
+        self._brokers[namespace] = broker = NamespaceBroker(order.plan, link, links.proxy_link)
         if links.guard and near and far and notes:
             far.close()
-            ward.guard = GuardLink(
+            broker.guard = GuardLink(
                 links.guard, link, self._blueprint, view, lambda masks: _pass_on(near, masks), notes[1]
             )
         handle = open_pidfd(pid)
@@ -127,11 +129,11 @@ class _Namespaces:
 
 
 def _pass_on(cell: Socket, masks: Masks) -> bool:
-    packets.send(cell, (masks,))
-    return bool(packets.receive(cell)[0][0])
+    packets.send(cell, NewMasks(0, masks))
+    return packets.expect(cell, Applied)[0].has_landed
 
 
-def _mount_masks(keeper: Socket, site: NamespaceSite) -> None:
+def _mount_masks(keeper: Socket, backend: NamespaceBackend) -> None:
     while True:
-        (masks,), _ = packets.receive(keeper)
-        packets.send(keeper, (site.apply_masks(masks),))
+        order, _ = packets.expect(keeper, NewMasks)
+        packets.send(keeper, Applied(order.number, backend.apply_masks(order.masks)))

@@ -1,4 +1,4 @@
-"""Builds the files that a worker sees: a skeleton once for each plan, and a view of it for each cell."""
+"""Builds the files that a worker sees: a base root once for each plan, and a view of it for each cell."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...linux import mounts, namespaces
 from ...linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 from ...linux.paths import locate_exactly
 from ...wire import layout
-from ..base_root import write_skeleton
+from ..base_root import write_base_root
 from ..level import binds_of
 from ..rights import SHOWN_IN_PROC
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Folders of the keeper's own root.
 _HOST = "/host"
-_SKELETON = "/skeleton"
+_BASE_ROOT = "/root"
 _VIEW = "/view"
 _PLACEHOLDERS = "/placeholders"
 _BLANK_FILE, _BLANK_FOLDER = _PLACEHOLDERS + "/file", _PLACEHOLDERS + "/folder"
@@ -33,21 +33,21 @@ _FLAGS = {
 }
 
 
-def build_skeleton(blueprint: Blueprint) -> None:
-    """Move the keeper to a root in memory, which holds the skeleton. Nothing is written to disk."""
+def build_base_root(blueprint: Blueprint) -> None:
+    """Move the keeper to a root in memory, which holds the base root. Nothing is written to disk."""
     mounts.stop_propagation()
     mounts.mount_new("tmpfs", "/dev", PLAIN, "mode=755")  # any folder would do: the pivot uncovers it
-    for folder in (_HOST, _SKELETON, _VIEW, _PLACEHOLDERS, "/proc"):
+    for folder in (_HOST, _BASE_ROOT, _VIEW, _PLACEHOLDERS, "/proc"):
         os.mkdir("/dev" + folder)
     mounts.pivot("/dev", "." + _HOST)
     mounts.mount_new("proc", "/proc", PLAIN | NO_EXEC)
-    write_skeleton(blueprint, _SKELETON)
+    write_base_root(blueprint, _BASE_ROOT)
 
 
 def enter_view(blueprint: Blueprint, view: View) -> None:
     """Move this process to a mount namespace that holds the plan's files, as yet without masks."""
     namespaces.unshare(namespaces.MOUNT)
-    mounts.bind(_locate(_SKELETON), _locate(_VIEW), _FLAGS["read"])
+    mounts.bind(_locate(_BASE_ROOT), _locate(_VIEW), _FLAGS["read"])
     mounts.mount_new("tmpfs", _PLACEHOLDERS, PLAIN)
     builder = _ViewBuilder()
     workspace = view["workspace"]
@@ -72,7 +72,7 @@ class Underlay:
         for name in self._names:
             target = f"{self._path}/{name}"
             mode = os.lstat(name, dir_fd=self.descriptor).st_mode
-            is_new = not os.path.lexists(target)  # a borrowed scratch space has its lender's mount points
+            is_new = not os.path.lexists(target)  # a shared scratch space has its owner's mount points
             if stat.S_ISLNK(mode):
                 if is_new:
                     os.symlink(os.readlink(name, dir_fd=self.descriptor), target)
@@ -89,22 +89,22 @@ def _locate(path: str) -> int:
 class _ViewBuilder:
     def __init__(self) -> None:
         self._host = _locate(_HOST)
-        self._skeleton = _locate(_SKELETON)
+        self._base_root = _locate(_BASE_ROOT)
         self._view = _locate(_VIEW)
         os.mknod(_BLANK_FILE, 0)
         os.mkdir(_BLANK_FOLDER, 0)
 
     def close(self) -> None:
         # A descriptor of the host's tree would be a way out of the view.
-        for descriptor in (self._host, self._skeleton, self._view):
+        for descriptor in (self._host, self._base_root, self._view):
             os.close(descriptor)
 
     def show(self, path: str, mode: BindMode) -> None:
-        source = self._skeleton if mode == "staged" else self._host
+        source = self._base_root if mode == "staged" else self._host
         mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS[mode])
 
     def make_room(self, workspace: str) -> None:
-        """Make the workspace's mount point in this cell alone: in the skeleton, other calls would see it."""
+        """Make the workspace's mount point in this cell alone: in the base root, other calls would see it."""
         parent = workspace
         while not os.path.lexists(_VIEW + parent):
             parent = os.path.dirname(parent)

@@ -14,16 +14,16 @@ _FEWEST_FILES = 1024
 
 
 class Scratch:
-    def __init__(self, size: int, shown_at: dict[str, str], borrowed: int | None = None) -> None:
-        """`borrowed` is what another cell's `lend` returned."""
+    def __init__(self, size: int, shown_at: dict[str, str], shared: int | None = None) -> None:
+        """`shared` is what another cell's `share` returned."""
         files = max(size // layout.BYTES_FOR_EACH_FILE, _FEWEST_FILES)
         self._options = f"size={max(size, 1)},nr_inodes={files},mode=755"  # size=0 would mean no cap
         self._shown_at = shown_at
-        self._is_borrowed = borrowed is not None
+        self._is_shared = shared is not None
         self._underlays = [Underlay(place) for place in shown_at]
-        self._mount(borrowed)
+        self._mount(shared)
 
-    def lend(self) -> int:
+    def share(self) -> int:
         root = os.open(layout.SCRATCH, os.O_PATH)
         try:
             return mounts.clone(root)
@@ -32,7 +32,7 @@ class Scratch:
 
     def renew(self) -> bool:
         """Replace the filesystem if the last call left any trace on it, and say whether it did."""
-        if self._is_borrowed or self._fingerprint() == self._when_new:
+        if self._is_shared or self._fingerprint() == self._when_new:
             return False
         for place in (*self._shown_at, layout.SCRATCH):
             mounts.detach(place)
@@ -44,13 +44,13 @@ class Scratch:
         space = os.statvfs(layout.SCRATCH)
         return (space.f_blocks - space.f_bfree) * space.f_bsize, not (space.f_bfree and space.f_ffree)
 
-    def _mount(self, borrowed: int | None = None) -> None:
-        if borrowed is None:
+    def _mount(self, shared: int | None = None) -> None:
+        if shared is None:
             mounts.mount_new("tmpfs", layout.SCRATCH, PLAIN | mounts.NO_ACCESS_TIMES, self._options)
             for folder in FOLDERS:
                 os.mkdir(folder)
         else:
-            mounts.attach(borrowed, os.open(layout.SCRATCH, os.O_PATH))
+            mounts.attach(shared, os.open(layout.SCRATCH, os.O_PATH))
         for place, source in self._shown_at.items():
             os.chmod(source, 0o1777)
             mounts.bind(os.open(source, os.O_PATH), os.open(place, os.O_PATH))

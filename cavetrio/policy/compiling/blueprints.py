@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, cast
-
-import attrs
+from typing import TYPE_CHECKING
 
 from ...linux.pathnames import is_beneath, lineage, nearest
 from ..language.hosts import is_address
+from ..language.model import Limits, Rules
 from ..syscalls.seccomp_filter import compile_filter, worker_filter
 from . import baseline, guard_defaults
 from .plan import Plan
 from .programs import interpreters_of
 
 if TYPE_CHECKING:
-    from ...wire.blueprint import Blueprint, Caps, Level, Masks, Program
+    from ...wire.blueprint import Blueprint, CellPlan, Level, Masks, Program
 
 PACKAGE_PARENT = os.path.normpath(os.path.join(os.path.abspath(__file__), "../../../.."))
 
@@ -40,9 +39,10 @@ def make_blueprint(
     landlock_abi: int,
     extra_files: Mapping[str, bytes],
     extra_environment: Mapping[str, str],
-    proxy_port: int | None,
+    disk: int,
     watched: frozenset[str] = frozenset(),
 ) -> Blueprint:
+    """What the keeper needs to start the plan's template, which gets `disk` bytes of scratch space."""
     rules, staged = plan.rules, plan.staged
     files = {
         **baseline.made_up_files(has_namespaces=level == "namespaces"),
@@ -64,7 +64,6 @@ def make_blueprint(
         landlock_abi=landlock_abi if level == "landlock" else None,
         refers_writes=rules.side_effects and bool(rules.write or rules.workspaces),
     )
-    listed = {entry.host for entry in rules.network if is_address(entry.host)}
     return {
         "files": files,
         "links": {path: target for path, target in links.items() if path not in taken},
@@ -83,17 +82,29 @@ def make_blueprint(
         "landlock_abi": landlock_abi,
         "filter": seccomp.program,
         "notified": dict(seccomp.notified),
-        "addresses": {
-            (host, entry.port)
-            for entry in rules.network
-            for host in (("127.0.0.1", "::1") if entry.host == "localhost" else {entry.host} & listed)
-        },
-        "stand_in_ports": {entry.port for entry in rules.network} | set(filter(None, [proxy_port])),
-        "limits": cast("Caps", attrs.asdict(rules.limits)),
+        "templates_plan": make_cell_plan(Rules(limits=Limits(disk=disk)), proxy_port=None),
         "command": start_command(
             plan.interpreter.executable, "-Ps", "cavetrio.worker.template", [PACKAGE_PARENT]
         ),
         "environment": _environment(plan) | dict(extra_environment) | dict(rules.env),
+    }
+
+
+def make_cell_plan(rules: Rules, *, proxy_port: int | None) -> CellPlan:
+    limits = rules.limits
+    listed = {entry.host for entry in rules.network if is_address(entry.host)}
+    return {
+        "cpu": limits.cpu,
+        "memory": limits.memory,
+        "processes": limits.processes,
+        "threads": limits.threads,
+        "disk": limits.disk,
+        "addresses": frozenset(
+            (host, entry.port)
+            for entry in rules.network
+            for host in (("127.0.0.1", "::1") if entry.host == "localhost" else {entry.host} & listed)
+        ),
+        "stand_in_ports": frozenset(filter(None, [proxy_port, *(entry.port for entry in rules.network)])),
     }
 
 

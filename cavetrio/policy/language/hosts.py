@@ -169,9 +169,8 @@ def path_matches(pattern: str, path: str) -> bool:
 
 
 def _segments_match(pattern: str, path: str) -> bool:
-    # After a last `*`, the rest of the path counts as one segment.
-    segments = path.split("/", pattern.count("/") if pattern.endswith("*") else -1)
-    return _path_glob(pattern).matches(segments)
+    glob, segments = _path_glob(pattern), path.split("/")
+    return glob.covers(segments) if pattern.endswith("*") else glob.matches(segments)
 
 
 @lru_cache(maxsize=4096)

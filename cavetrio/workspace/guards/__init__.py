@@ -7,12 +7,12 @@ while calls run, and tells the user's files from a call's. `Guard` is its interf
 from .ceiling import with_linked_guards
 from .explaining import explain_on_disk, explain_refusal, repository_refusal
 from .guard import Guard, hold_guard
-from .link import CellLink
+from .link import GuardedCell
 from .repository import reachable_repository
 
 __all__ = [
-    "CellLink",
     "Guard",
+    "GuardedCell",
     "explain_on_disk",
     "explain_refusal",
     "hold_guard",

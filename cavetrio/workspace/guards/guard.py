@@ -13,19 +13,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import trio
-
+from ... import loops
 from ...errors import CallRefused, SandboxError
 from ...linux.pathnames import is_beneath
 from ...linux.processes import poll_one
 from ...policy.compiling.blueprints import no_masks
 from ...policy.compiling.plan import Plan
+from ...wire.guard_messages import Answer, CheckWriters, Hide, Question
 from . import requests
 from .calls import Calls
 from .index import Index
-from .link import CellLink, Question
+from .link import GuardedCell
 from .masks import joined
-from .startup import Notice as Refusal
+from .startup import Notice
 from .walk import Abandoned, Trees
 
 if TYPE_CHECKING:
@@ -39,20 +39,18 @@ _SHARE_FOR_RECHECKS = 0.1  # of a core
 class _Wait:
     """A task of the supervisor's that waits for the guard's thread."""
 
-    def __init__(self, link: CellLink | None, *, is_start: bool) -> None:
+    def __init__(self, link: GuardedCell | None, *, is_start: bool) -> None:
         self.link = link
         self.is_start = is_start
         self.sweep = 0  # the one that the link must have done
         self.number = 0  # the masks that it must have applied
         self.deadline: float | None = None
         self.failure: Exception | None = None
-        self.done = trio.Event()
-        self._token = trio.lowlevel.current_trio_token()
+        self.done = loops.ThreadEvent()
 
     def finish(self, failure: Exception | None = None) -> None:
         self.failure = failure
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self.done.set)
+        self.done.set()
 
 
 # Plans with the same rules share a guard, so that one's writes cannot pass for the user's with another.
@@ -112,15 +110,15 @@ class Guard(Calls):
         self._dependants: list[Guard] = []
         self._parts: tuple[Masks | None, Masks | None] = None, None  # what `masks` was made of
         self._number = 1  # of the masks
-        self._links: list[CellLink] = []
-        self._new_links: deque[CellLink] = deque()
+        self._links: list[GuardedCell] = []
+        self._new_links: deque[GuardedCell] = deque()
         self._waits: list[_Wait] = []
         self._new_waits: deque[_Wait] = deque()
         self._next_recheck = 0.0
         self._busy = threading.Lock()
         self._ringing = threading.Lock()  # keeps the alarm from being closed meanwhile
         self._has_news = False  # messages came during the turn
-        self._has_exited = False
+        self.has_exited = False
         self._owner = os.getpid()
         self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         try:
@@ -136,13 +134,13 @@ class Guard(Calls):
         """Changes when a tree has been replaced, which takes new cells."""
         return self._index.roots + (self._base.roots if self._base else [])
 
-    def attach(self, link: socket.socket) -> CellLink:
+    def attach(self, link: socket.socket) -> GuardedCell:
         """Guard one more cell. The guard closes the socket."""
-        self._new_links.append(attached := CellLink(link))
+        self._new_links.append(attached := GuardedCell(link))
         self.wake()
         return attached
 
-    def detach(self, link: CellLink) -> None:
+    def detach(self, link: GuardedCell) -> None:
         link.is_detached = True
         self.wake()
 
@@ -152,20 +150,20 @@ class Guard(Calls):
                 self.holders -= 1
             self.wake()
 
-    async def settle(self, link: CellLink | None = None) -> None:
+    async def settle(self, link: GuardedCell | None = None) -> None:
         """Before a call or a step: wait until the masks are right as of now, in that cell too."""
         if self._base:
             await self._base.settle()
         if not self._is_settled(link):
             await self._wait(_Wait(link, is_start=True))
 
-    async def finish(self, link: CellLink | None) -> dict[tuple[str, str], str | None]:
+    async def finish(self, link: GuardedCell | None) -> dict[tuple[str, str], str | None]:
         """After a call or a step: wait until all that it left has been judged. Returns what was refused.
 
         With no link, it waits for the cells that have just been closed.
         """
         if link is None or not self._has_nothing_to_judge(link):
-            with trio.move_on_after(2 * SETTLE_SECONDS, shield=True), suppress(SandboxError, OSError):
+            with loops.move_on_after(2 * SETTLE_SECONDS, shield=True), suppress(SandboxError, OSError):
                 await self._wait(_Wait(link, is_start=False))  # a failure is among the refusals
         if link is None:
             return await self._base.finish(None) if self._base else {}
@@ -174,7 +172,7 @@ class Guard(Calls):
 
     async def _wait(self, wait: _Wait) -> None:
         with _sharing:
-            if self._has_exited or os.getpid() != self._owner:
+            if self.has_exited or os.getpid() != self._owner:
                 return
             self._new_waits.append(wait)
         self.wake()
@@ -182,7 +180,7 @@ class Guard(Calls):
         if wait.failure:
             raise wait.failure
 
-    def _is_settled(self, link: CellLink | None) -> bool:
+    def _is_settled(self, link: GuardedCell | None) -> bool:
         if not self._busy.acquire(blocking=False):
             return False
         try:
@@ -195,7 +193,7 @@ class Guard(Calls):
     def _is_behind_its_base(self) -> bool:
         return self._base is not None and self._base.masks is not self._parts[1]
 
-    def _has_nothing_to_judge(self, link: CellLink) -> bool:
+    def _has_nothing_to_judge(self, link: GuardedCell) -> bool:
         if not self._busy.acquire(blocking=False):
             return False
         try:
@@ -227,15 +225,15 @@ class Guard(Calls):
         self._hear()
         return any(link.is_writing and link.has_renamed for link in self._links)
 
-    def report(self, refusal: Refusal) -> None:
+    def report(self, notice: Notice) -> None:
         writers = [link for link in self._links if link.is_writing]
         for link in writers or [link for link in self._links if link.is_in_use]:
-            link.refuse("write", *refusal)
+            link.refuse("write", *notice)
 
     def hide(self, masks: Masks) -> None:
         for link in self._links:
             if not link.has_ended and poll_one(link.socket.fileno(), select.POLLOUT):
-                link.send("hide", masks)
+                link.send(Hide(masks))
 
     def is_abandoned(self) -> bool:
         return not (self.holders or self._links or self._new_links or self._dependants)
@@ -309,7 +307,7 @@ class Guard(Calls):
         for wait in self._waits:
             if wait.link and wait.link.is_writing and not wait.sweep and not wait.is_start:
                 wait.link.sweeps_asked = wait.sweep = wait.link.sweeps_asked + 1
-                wait.link.send("sweep")
+                wait.link.send(CheckWriters())
         # Taken before the pass, which is then sure to see all that they stand for.
         gone = [link for link in self._links if link.is_detached and link.has_ended]
         quiet = {
@@ -373,15 +371,14 @@ class Guard(Calls):
             return False
         return not any(link.is_in_use or link.is_writing for link in self._links)
 
-    def _answer(self, link: CellLink, question: Question) -> None:
-        number, verb, path, source = question
-        error, refused, hint = requests.answer(self._index, verb, path, source)
+    def _answer(self, link: GuardedCell, question: Question) -> None:
+        error, refused, hint = requests.answer(self._index, question.verb, question.path, question.source)
         if refused:
             link.refuse("write", refused, hint)
         else:
             self._catch_up(recheck=self._index.is_polled)
             link.send_masks(self._number, self.masks)
-        link.send("answer", number, error)
+        link.send(Answer(question.number, error))
 
     def _serve(self, wait: _Wait) -> None:
         """Finish it if it can be."""
@@ -402,7 +399,7 @@ class Guard(Calls):
             return
         self._waits.remove(wait)
 
-    def _drop(self, links: list[CellLink]) -> None:
+    def _drop(self, links: list[GuardedCell]) -> None:
         for link in links:
             self._links.remove(link)
             link.socket.close()
@@ -431,7 +428,7 @@ class Guard(Calls):
             self._index.close()
         finally:
             with _sharing:
-                self._has_exited = True
+                self.has_exited = True
                 if _shared.get(self._key) is self:
                     del _shared[self._key]
             with self._ringing:

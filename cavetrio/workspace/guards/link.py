@@ -1,30 +1,24 @@
-"""The guard's end of its link to one cell. `keeper/guard_link.py` is the other, and lists the messages."""
+"""The guard's end of its link to one cell. `keeper/guard_link.py` is the other."""
 
 from __future__ import annotations
 
 import socket
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from ...wire import guard_messages as messages
 from ...wire import packets
+from ...wire.guard_messages import Question
+from ...wire.message import Message
 
 if TYPE_CHECKING:
-    from ...wire.blueprint import Masks, Verb
+    from ...wire.blueprint import Masks
 
 _MOST_REFUSALS = 100
 
 
-class Question(NamedTuple):
-    """A system call that waits to hear whether it may go on."""
-
-    number: int
-    verb: Verb
-    path: str
-    source: str | None
-
-
-class CellLink:
-    """Only the guard's thread uses the socket. The supervisor sets the two flags that say so."""
+class GuardedCell:
+    """What a guard knows of one cell. Only the guard's thread uses the socket."""
 
     def __init__(self, link: socket.socket) -> None:
         self.socket = link
@@ -47,27 +41,30 @@ class CellLink:
         """Take the messages that have come."""
         while not self.has_ended:
             try:
-                (word, *details), _ = packets.receive_to_the_end(self.socket)
+                message, _ = packets.receive_to_the_end(self.socket)
             except BlockingIOError:
                 return
             except EOFError:
                 self.has_ended = True
                 return
-            if word in ("writing", "quiet"):
-                self.is_writing, self.says_quiet = True, word == "quiet"
-                self.spells += word == "writing"
-            elif word == "renaming":
-                self.has_renamed = True
-            elif word == "swept":
-                self.sweeps_done += 1
-            elif word == "applied":
-                self.applied = details[0]
-                self.masks_in_force = self._on_their_way.pop(self.applied)
-                self.landed = self.applied if details[1] else self.landed
-            elif word == "refused":
-                self.refuse("read", details[0], None)
-            else:
-                self._questions.append(Question(*details))
+            match message:
+                case messages.Writing():
+                    self.is_writing, self.says_quiet = True, False
+                    self.spells += 1
+                case messages.Quiet():
+                    self.is_writing = self.says_quiet = True
+                case messages.Renaming():
+                    self.has_renamed = True
+                case messages.WritersChecked():
+                    self.sweeps_done += 1
+                case messages.Applied():
+                    self.applied = message.number
+                    self.masks_in_force = self._on_their_way.pop(self.applied)
+                    self.landed = self.applied if message.has_landed else self.landed
+                case messages.ReadRefused():
+                    self.refuse("read", message.path, None)
+                case Question():
+                    self._questions.append(message)
 
     def take_questions(self) -> list[Question]:
         questions, self._questions = self._questions, []
@@ -77,7 +74,7 @@ class CellLink:
         if len(self.refusals) < _MOST_REFUSALS:
             self.refusals[kind, path] = hint or self.refusals.get((kind, path))
 
-    def send(self, *message: object) -> None:
+    def send(self, message: Message) -> None:
         try:
             packets.send(self.socket, message)
         except OSError:
@@ -86,7 +83,7 @@ class CellLink:
     def send_masks(self, number: int, masks: Masks) -> None:
         if self.sent != number and not self.has_ended:
             self.sent, self._on_their_way[number] = number, masks
-            self.send("masks", number, masks)
+            self.send(messages.NewMasks(number, masks))
 
     def cut(self) -> None:
         """The keeper ends a cell that has lost its guard."""

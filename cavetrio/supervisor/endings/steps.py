@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..errors import LimitExceeded, SandboxError, ToolFailed, WorkerFailed
+from ...errors import LimitExceeded, SandboxError, ToolFailed, WorkerFailed
 
 _LOST = "cave_sandbox_session_lost"
 ROLLED_BACK = "The variables are as they were before this step; files keep its changes."

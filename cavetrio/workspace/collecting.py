@@ -5,44 +5,55 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from .. import loops
 from ..policy.language.globs import relative_glob
-from .threads import in_thread
-
-if TYPE_CHECKING:
-    from .job import Job
-    from .transcript import Transcript
 
 MOST_FILES = 10_000
 DEEPEST = 64
 _MOST_NAMED = 1000  # of those left out
 _LARGE = 1 << 20
+_LONGEST_ON_THE_LOOP = 0.002  # seconds
 _CACHES = "__pycache__"
 _Summary = tuple[int, bytes]  # size and digest
 
 
-class Workspace:
-    """Knows what the files held when the caller last saw them, so that only changes are returned."""
+class Collected(NamedTuple):
+    """The files that have changed, and the names of those that there was no room for."""
 
-    def __init__(self) -> None:
+    files: dict[str, bytes]
+    left_out: list[str]
+
+
+class KnownContents:
+    """What the files held when the caller last saw them, so that only changes are returned."""
+
+    def __init__(self, *, keeps_digests: bool) -> None:
+        # A session must not hold all its files in the host's memory. One call has them there anyway.
+        self._summarise = _digest if keeps_digests else lambda content: (len(content), content)
         self._known: dict[str, _Summary] = {}
         # Of large files, to spare a session reading them each step.
         self._stamps: dict[str, tuple[int, ...]] = {}
 
-    async def collect(self, job: Job, folder: int, transcript: Transcript) -> dict[str, bytes]:
+    async def collect(
+        self, folder: int, given: Mapping[str, bytes], globs: Sequence[str] | None, room: int
+    ) -> Collected:
+        """A few small files are read on the loop, and the rest in a thread. It cannot be cancelled."""
         if is_empty(folder):
             self._known.clear()
-            return {}
-        # A session must not hold all its files in the host's memory. One call has them there anyway.
-        summarise = _summarise if job.session else lambda content: (len(content), content)
-        walk = _Walk(self._known, self._stamps, job.collect, job.lane.plan.rules.limits.message, summarise)
-        await in_thread(walk.run, folder, job.request["files"])
-        files, left_out = transcript.mask_files(walk.files, walk.left_out)
-        transcript.truncated += left_out
-        return files
+            return Collected({}, [])
+        walk = _Collection(self._known, self._stamps, globs, room, self._summarise)
+        steps, deadline = walk.run(folder, given), time.monotonic() + _LONGEST_ON_THE_LOOP
+        for next_size in steps:
+            if next_size > _LARGE or time.monotonic() > deadline:
+                with loops.cancel_scope(shield=True):
+                    await loops.in_thread(deque, steps, 0)
+        return Collected(walk.files, walk.left_out)
 
 
 def is_empty(folder: int) -> bool:
@@ -53,11 +64,13 @@ def is_empty(folder: int) -> bool:
         return False
 
 
-def _summarise(content: bytes) -> _Summary:
+def _digest(content: bytes) -> _Summary:
     return len(content), hashlib.sha256(content).digest()  # times would miss a write through a mapping
 
 
-class _Walk:
+class _Collection:
+    """One walk of a workspace. It pauses before each piece of work, with the bytes that this will take."""
+
     def __init__(
         self,
         known: dict[str, _Summary],
@@ -75,13 +88,15 @@ class _Walk:
         self.files: dict[str, bytes] = {}
         self.left_out: list[str] = []
 
-    def run(self, root: int, given: Mapping[str, bytes]) -> None:
-        self._known.update((name, self._summarise(content)) for name, content in given.items())
-        self._visit(root, ())
+    def run(self, root: int, given: Mapping[str, bytes]) -> Iterator[int]:
+        for name, content in given.items():
+            yield len(content) if self._summarise is _digest else 0
+            self._known[name] = self._summarise(content)
+        yield from self._visit(root, ())
         for name in self._known.keys() - self._present:
             del self._known[name]
 
-    def _visit(self, folder: int, names: tuple[str, ...]) -> None:
+    def _visit(self, folder: int, names: tuple[str, ...]) -> Iterator[int]:
         with _reopened(folder, os.O_DIRECTORY, stat.S_IRUSR | stat.S_IXUSR) as listing:
             for name in sorted(os.listdir(listing)):
                 try:
@@ -89,22 +104,24 @@ class _Walk:
                 except FileNotFoundError:
                     continue  # a session's processes still run
                 try:
-                    self._consider(entry, (*names, name))
+                    yield from self._consider(entry, (*names, name))
                 finally:
                     os.close(entry)
 
-    def _consider(self, entry: int, names: tuple[str, ...]) -> None:
+    def _consider(self, entry: int, names: tuple[str, ...]) -> Iterator[int]:
         status = os.fstat(entry)
+        yield 0
         if stat.S_ISDIR(status.st_mode):
             if len(names) >= DEEPEST:
                 self._leave_out("/".join(names))
             elif names[-1] != _CACHES or self._globs:
-                self._visit(entry, names)
+                yield from self._visit(entry, names)
         elif stat.S_ISREG(status.st_mode):
             self._present.add(name := "/".join(names))
             is_wanted = self._globs is None or any(glob.covers(names) for glob in self._globs)
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if is_wanted and self._stamps.get(name) != stamp:
+                yield status.st_size
                 self._take(entry, name, status.st_size)
                 if status.st_size > _LARGE:
                     self._stamps[name] = stamp

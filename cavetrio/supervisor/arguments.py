@@ -24,12 +24,16 @@ _OVERHEAD = 9  # of an argument: its pointer and its NUL
 
 
 class StepArguments(TypedDict, total=False):
+    """The keywords that each request of a session takes."""
+
     timeout: float | None  # seconds; it can lower the policy's
     files: Files | None  # put in the workspace first
     collect: str | Sequence[str] | None  # globs that choose among `result.files`
 
 
 class Arguments(StepArguments, total=False):
+    """The keywords that a call or a command takes."""
+
     workspace: PathLike | None  # a host folder, in place of a new and empty one
     env: Mapping[str, str] | None
     secrets: Mapping[str, str] | None
@@ -66,7 +70,7 @@ def find_tool(tools: Mapping[str, Tool], name: str) -> Tool:
 
 def check_effect(tool: Tool, plan: Plan) -> None:
     if tool.effect != "read" and not plan.rules.side_effects:
-        hint = propose(plan.for_tool(tool.name), {"side_effects": True}, in_section=True)
+        hint = propose(plan, {"side_effects": True}, in_section=True)
         message = f"{tool.name} is declared {tool.effect!r}, and the policy allows no side effects"
         raise CallRefused(
             "cave_sandbox_side_effect_denied",

@@ -17,17 +17,17 @@ import stat
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import attrs
 
-from ..errors import CallRefused, SandboxError, ToolFailed
-from ..linux.pathnames import is_beneath
-from ..policy.compiling.plan import Grant, Plan
-from ..policy.explaining import hints
-from ..policy.explaining.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
-from ..policy.language.model import Origin
-from ..wire import layout
+from ...errors import CallRefused, SandboxError, ToolFailed
+from ...linux.pathnames import is_beneath
+from ...policy.compiling.plan import Grant, Plan
+from ...policy.explaining import hints
+from ...policy.explaining.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
+from ...policy.language.model import Origin
+from ...workspace import place
+from ..request import Request
 from .complaints import (
     REFUSALS,
     Complaint,
@@ -37,9 +37,6 @@ from .complaints import (
     is_database,
     sqlite_has_failed,
 )
-
-if TYPE_CHECKING:
-    from .job import Job
 
 Denied = tuple[str, str, str]  # a kind, a target and a hint
 
@@ -52,11 +49,6 @@ _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _REMEMBERED = 256
 _POSSIBLE_PATH = re.compile("/[^\0\ud800-\udc7f\udd00-\udfff]{0,4095}")  # a worker may send any text
-
-
-def plan_of(job: Job) -> Plan:
-    """The job's plan, with hints for its own section of the policy."""
-    return job.lane.plan.for_tool(job.name) if job.kind == "call" else job.lane.plan
 
 
 def from_keeper(plan: Plan, kind: str, target: str) -> Denied:
@@ -78,41 +70,43 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
     return kind, target, hints.syscall_hint(plan, target)
 
 
-def from_guard(job: Job, kind: str, path: str, hint: str | None) -> Denied:
-    from ..workspace.guards import explain_refusal
+def from_guard(request: Request, kind: str, path: str, hint: str | None) -> Denied:
+    from ...workspace.guards import explain_refusal
 
-    return kind, path, hint or explain_refusal(_plan_with_repository(job), kind, path, job.workspace)
+    return (
+        kind,
+        path,
+        hint or explain_refusal(_plan_with_repository(request), kind, path, request.workspace.host_path),
+    )
 
 
-def _plan_with_repository(job: Job) -> Plan:
-    return with_repository(plan_of(job), job.workspace)
+def _plan_with_repository(request: Request) -> Plan:
+    return with_repository(request.plan, request.workspace.host_path)
 
 
 def with_repository(plan: Plan, workspace: str | None) -> Plan:
-    """A worktree's repository is granted with it."""
-    from ..workspace.guards import reachable_repository
-
-    if not workspace or not (repository := reachable_repository(plan, workspace)):
+    """The plan with the repository of a worktree, which is granted along with it."""
+    if not (repository := place(plan, workspace).repository):
         return plan
     grant = Grant("write" if plan.rules.side_effects else "read", Origin("workspace="))
     return attrs.evolve(plan, grants={**plan.grants, repository: grant})
 
 
-def from_success(job: Job, stderr: bytes) -> Iterator[Denied]:
+def from_success(request: Request, stderr: bytes) -> Iterator[Denied]:
     """A program may complain of a guarded file, and go on to succeed without it."""
-    if stderr and (job.workspace or job.lane.plan.trees) and _COMPLAINT.search(stderr[-_TAIL:]):
-        guards = job.lane.plan.guards
-        for denied in from_failure(job, None, (), stderr):
+    if stderr and (request.workspace.host_path or request.plan.trees) and _COMPLAINT.search(stderr[-_TAIL:]):
+        guards = request.plan.guards
+        for denied in from_failure(request, None, (), stderr):
             if denied[1].endswith(".git") or guards.verdict(denied[1]):
                 yield denied
 
 
 def from_failure(
-    job: Job, error: SandboxError | None, paths: Iterable[tuple[int, str]], stderr: bytes
+    request: Request, error: SandboxError | None, paths: Iterable[tuple[int, str]], stderr: bytes
 ) -> Iterator[Denied]:
     """`paths` are the errno and path of each exception that the worker reported."""
-    start = os.path.join(job.workspace or layout.WORKSPACE, job.request.get("cwd") or "")
-    arguments = [os.fsdecode(each) for each in job.request.get("argv", ())]
+    cwd, arguments, text = request.clues(_TAIL)
+    start = os.path.join(request.workspace.directory, cwd)
     traceback = error.traceback if isinstance(error, ToolFailed) else error.message if error else ""
     code = traceback[-_TAIL:].splitlines()
     reported = islice(paths, _MOST_PATHS)
@@ -125,21 +119,21 @@ def from_failure(
     printed = os.fsdecode(stderr[-_TAIL:])
     complaints += complaints_in(printed.splitlines(), start, command)
     if sqlite_has_failed(report := f"{traceback[-_TAIL:]}\n{printed}"):
-        params = bytes(job.request.get("params", b"")[:_TAIL]).decode(errors="replace")
-        texts = [job.request.get("code", "")[-_TAIL:], params, *arguments, *command.split(), report]
-        databases = databases_in(texts, start) or filter(is_database, plan_of(job).grants)
+        texts = [text, *arguments, *command.split(), report]
+        databases = databases_in(texts, start) or filter(is_database, request.plan.grants)
         complaints += [Complaint(errno.EACCES, path, "use database") for path in databases]
-    if job.workspace and _NO_REPOSITORY in stderr[-_TAIL:] + traceback[-_TAIL:].encode(errors="replace"):
-        from ..workspace.guards import repository_refusal
+    workspace = request.workspace.host_path
+    if workspace and _NO_REPOSITORY in stderr[-_TAIL:] + traceback[-_TAIL:].encode(errors="replace"):
+        from ...workspace.guards import repository_refusal
 
-        if refusal := repository_refusal(_plan_with_repository(job), job.workspace):
+        if refusal := repository_refusal(_plan_with_repository(request), workspace):
             yield "read", *refusal
     for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
-        if denied := _judge(job, complaint, command):
+        if denied := _judge(request, complaint, command):
             yield denied
 
 
-def _judge(job: Job, complaint: Complaint, command: str) -> Denied | None:
+def _judge(request: Request, complaint: Complaint, command: str) -> Denied | None:
     number, path, deed = complaint
     if number not in REFUSALS or not _POSSIBLE_PATH.fullmatch(path):
         return None
@@ -150,14 +144,12 @@ def _judge(job: Job, complaint: Complaint, command: str) -> Denied | None:
         deed = "remove"
     elif number == errno.EROFS and deed in (None, "read"):
         deed = "write"
-    plan, complaint = (
-        _plan_with_repository(job) if job.workspace else plan_of(job),
-        Complaint(number, path, deed),
-    )
+    plan, workspace = _plan_with_repository(request), request.workspace.host_path
+    complaint = Complaint(number, path, deed)
     # At the landlock level, a tool can `stat` any path for itself.
-    if job.lane.level.name == "namespaces" and (unseen := first_unseen(plan, path, job.workspace)):
+    if request.level == "namespaces" and (unseen := first_unseen(plan, path, workspace)):
         return _judge_unseen(plan, complaint, unseen, command)
-    return _judge_seen(plan, job.workspace, complaint)
+    return _judge_seen(plan, workspace, complaint)
 
 
 def _judge_unseen(plan: Plan, complaint: Complaint, unseen: str, command: str) -> Denied | None:

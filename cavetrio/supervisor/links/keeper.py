@@ -11,36 +11,30 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
-import trio
-
-from ..errors import IsolationError, SandboxError, WorkerFailed
-from ..linux.processes import Descriptor, fill_closed_streams, kill_by_pidfd, open_pidfd
-from ..policy.compiling.blueprints import PACKAGE_PARENT, loader_environment, start_command
-from ..staging import find_interpreter
-from ..wire import bulk, codec, packets
-from . import endings
-from .threads import in_thread
+from ... import loops
+from ...errors import SandboxError, WorkerFailed
+from ...linux.processes import Descriptor, fill_closed_streams, kill_by_pidfd, open_pidfd
+from ...policy.compiling.blueprints import PACKAGE_PARENT, loader_environment, start_command
+from ...staging import find_interpreter
+from ...wire import bulk, codec, packets
+from ...wire import keeper_messages as messages
+from ...wire.message import Message
+from .. import failures
 
 if TYPE_CHECKING:
-    from ..wire.blueprint import Blueprint, Level, Program, View
+    from ...wire.blueprint import Blueprint, Level, Program, View
+
+M = TypeVar("M", bound=Message)
 
 _LONGEST_REPORT = 1 << 17
 _LARGE = 1 << 19  # bytes that take about a millisecond to copy
-_ABOUT_A_PATH = ("FileNotFoundError", "NotADirectoryError", f"OSError: [Errno {errno.ELOOP}]")
+_ABOUT_A_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETOOMANYREFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _EXIT_PATIENCE = 20.0  # seconds, which include removing the scratch folders
 _KILL_PATIENCE = 5.0
-
-
-class FilesChanged(endings.Passing):
-    """The set-up failed on a path, which says nothing about what this host can do."""
-
-    def __init__(self, cause: str) -> None:
-        hint = "Check that the granted paths and the workspace still exist, and are not symlinks now."
-        super().__init__("cave_sandbox_failed", f"the sandbox's files could not be set up: {cause}", hint)
 
 
 def _link_pair() -> tuple[socket.socket, socket.socket]:
@@ -51,8 +45,10 @@ def _link_pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
-class Keeper:
-    _level: Level
+class KeeperHandle:
+    """A keeper process, with the links to it and to its template."""
+
+    level: Level
 
     def __init__(self) -> None:
         """Starts the process, which makes its namespaces while the plan is compiled."""
@@ -80,10 +76,11 @@ class Keeper:
             self._handle = open_pidfd(self._process.pid)
             on_failure.pop_all()
         self._control: socket.socket | None = None
-        self._turn = trio.Lock()
+        self._turn = loops.Semaphore(1)
         self._owner = os.getpid()
-        self._in_service = trio.CancelScope()
-        self._has_closed = trio.Event()
+        self._in_service = loops.cancel_scope()
+        self.is_in_service = True
+        self._has_closed = loops.new_event()
         self._links: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     @property
@@ -97,47 +94,59 @@ class Keeper:
         self._links.add(ours)
         return ours, theirs
 
-    async def start_template(self, blueprint: Blueprint, view: View, program: Program) -> None:
-        self._level = blueprint["level"]
+    async def start_template(
+        self, blueprint: Blueprint, view: View, program: Program, user_namespace: int | None
+    ) -> None:
+        """Returns once the template has loaded. The keeper makes a user namespace if it needs one."""
+        self.level = blueprint["level"]
         self._control, theirs = _link_pair()
         try:
             with theirs, await _to_file(blueprint["files"]) as files:
-                outline = blueprint | {"files": bulk.sizes_of(blueprint["files"])}
-                await self._send(self._lifeline, ("plan", outline, view), [theirs.fileno(), files])
+                outline = cast("Blueprint", blueprint | {"files": bulk.sizes_of(blueprint["files"])})
+                handles = [theirs.fileno(), files, *filter(None, [user_namespace])]
+                await self._send(self._lifeline, messages.StartTemplate(outline, view), handles)
             with await _to_file(program["code"]) as code:
-                await self._send(self._control, (program | {"code": bulk.sizes_of(program["code"])},), [code])
-            await trio.lowlevel.wait_readable(self._control)
+                listing = cast("Program", program | {"code": bulk.sizes_of(program["code"])})
+                await self._send(self._control, messages.LoadProgram(listing), [code])
+            await loops.wait_readable(self._control)
             report, descriptors = packets.receive_bytes(self._control, _LONGEST_REPORT)
         except (EOFError, ConnectionError):
             raise await self._why_gone() from None
         packets.close_all(descriptors)
         if report != b"{}":
             try:
-                raise endings.import_failure(codec.decode(report))
-            except (codec.Malformed, endings.BadReply):
-                raise endings.invalid_output("the template's report is malformed") from None
+                raise failures.import_failure(codec.decode(report))
+            except (codec.Malformed, failures.BadReply):
+                raise failures.invalid_output("the template's report is malformed") from None
 
-    async def start_cell(self, view: View, descriptors: Sequence[int], *, is_guarded: bool) -> None:
-        await self._send(self._lifeline, ("cell", view, is_guarded), descriptors)
+    def open_user_namespace(self) -> int:
+        try:
+            return os.open(f"/proc/{self._process.pid}/ns/user", os.O_RDONLY)
+        except (FileNotFoundError, PermissionError, ProcessLookupError):
+            raise failures.ProcessLost from None
 
-    async def start_worker(self, options: dict[str, Any], descriptors: Sequence[int]) -> None:
+    async def start_cell(self, order: messages.OpenCell, descriptors: Sequence[int]) -> None:
+        await self._send(self._lifeline, order, descriptors)
+
+    async def start_worker(self, order: messages.ForkWorker, descriptors: Sequence[int]) -> None:
         assert self._control
-        await self._send(self._control, (options,), descriptors)
+        await self._send(self._control, order, descriptors)
 
-    async def _send(
-        self, link: socket.socket, message: tuple[Any, ...], descriptors: Sequence[int] = ()
-    ) -> None:
+    async def _send(self, link: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
         while True:
             try:
                 return packets.send(link, message, descriptors)
             except BlockingIOError:
                 async with self._turn:
-                    await trio.lowlevel.wait_writable(link)
+                    await loops.wait_writable(link)
 
     async def wait(self) -> None:
         """Returns once it has exited or been given up. Its owner then calls `aclose`."""
-        with self._in_service:
-            await self._wait_for_exit()
+        try:
+            with self._in_service:
+                await self._wait_for_exit()
+        finally:
+            self.is_in_service = False
 
     async def give_up(self) -> None:
         """Have it closed, with all beneath it, because it or one of its processes no longer answers."""
@@ -145,50 +154,49 @@ class Keeper:
         await self._has_closed.wait()
 
     async def _wait_for_exit(self) -> None:
-        await trio.lowlevel.wait_readable(self._handle)
+        await loops.wait_readable(self._handle)
 
     async def report_observations(self, observations: set[tuple[str, str]]) -> None:
         """Collect what the keeper sees of the observed system calls, until it has gone."""
-        with suppress(EOFError, trio.ClosedResourceError):
+        with suppress(EOFError, OSError):
             while True:
                 try:
                     message, _ = packets.receive(self._lifeline)
                 except BlockingIOError:
-                    await trio.lowlevel.wait_readable(self._lifeline)
+                    await loops.wait_readable(self._lifeline)
                     continue
-                except OSError:
-                    return
-                if message[0] == "observed":
-                    observations.add(message[1:])
+                if isinstance(message, messages.Observed):
+                    observations.add((message.verb, message.target))
 
     async def _why_gone(self) -> SandboxError:
         await self._wait_for_exit()
-        said: dict[str, Any] = {}
+        said: list[Message] = []
         with suppress(EOFError, BlockingIOError):
             while True:
-                (kind, *details), _ = packets.receive_to_the_end(self._lifeline)
-                said.setdefault(kind, details)
-        if "killed" in said:  # the template may then have failed for want of answers to its system calls
-            return endings.Interrupted()
-        if "failed" in said and said["failed"][0].startswith(_ABOUT_A_PATH):
-            return FilesChanged(said["failed"][0])
-        if cause := said["failed"][0] if "failed" in said else self._last_words():
-            return self.shortage_in(cause) or cannot_confine(cause)
-        if "exited" in said:
-            ending = endings.describe_status(said["exited"][0])
-            message = f"the template {ending} while it imported the libraries"
-            return WorkerFailed("cave_sandbox_import_failed", message, "Try those imports in plain Python.")
-        return endings.Interrupted()
-
-    def shortage_in(self, report: str) -> SandboxError | None:
-        """A shortage passes, so it must not be taken for a host that cannot confine at this level."""
-        if any(f"[Errno {number}]" in report for number in _SHORTAGES):
-            return endings.host_exhausted(report)
-        # At the other level nothing is on the host's disks, and this is how the kernel refuses a namespace.
-        if self._level == "landlock" and any(f"[Errno {number}]" in report for number in _NO_ROOM):
-            return endings.host_exhausted(
-                report, "Make room in the temporary folder, or point $TMPDIR elsewhere."
+                said.append(packets.receive_to_the_end(self._lifeline)[0])
+        if _first(said, messages.KeeperKilled):
+            return failures.ProcessLost()  # the template may have failed for want of answers from it
+        if failure := _first(said, messages.SetupFailed):
+            if failure.errno in _ABOUT_A_PATH:
+                return failures.FilesChanged(failure.cause)
+            return self.shortage_in(failure) or failures.cannot_confine(failure.cause)
+        if cause := self._last_words():
+            return failures.cannot_confine(cause)
+        if exited := _first(said, messages.TemplateExited):
+            message = (
+                f"the template {failures.describe_status(exited.status)} while it imported the libraries"
             )
+            return WorkerFailed("cave_sandbox_import_failed", message, "Try those imports in plain Python.")
+        return failures.ProcessLost()
+
+    def shortage_in(self, failure: messages.SetupFailed) -> SandboxError | None:
+        """The error for a shortage, which must not be taken for a host that cannot confine at this level."""
+        if failure.errno in _SHORTAGES:
+            return failures.host_exhausted(failure.cause)
+        # At the other level nothing is on the host's disks, and this is how the kernel refuses a namespace.
+        if self.level == "landlock" and failure.errno in _NO_ROOM:
+            hint = "Make room in the temporary folder, or point $TMPDIR elsewhere."
+            return failures.host_exhausted(failure.cause, hint)
         return None
 
     def _last_words(self) -> str:
@@ -203,16 +211,16 @@ class Keeper:
         """
         if not self.is_ours:
             return
-        with trio.CancelScope(shield=True):
+        with loops.cancel_scope(shield=True):
             with suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork holds it
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGCONT)  # a stopped process clears nothing up
-            with trio.move_on_after(_EXIT_PATIENCE):
+            with loops.move_on_after(_EXIT_PATIENCE):
                 await self._wait_for_exit()
                 await self._wait_for_second_process()
             kill_by_pidfd(self._handle)
-            with trio.move_on_after(_KILL_PATIENCE):
+            with loops.move_on_after(_KILL_PATIENCE):
                 await self._wait_for_exit()
         self._has_closed.set()
         for link in self._links:
@@ -223,26 +231,22 @@ class Keeper:
         self._process.poll()  # reaps it
         os.close(self._handle)
         for link in filter(None, (self._lifeline, self._control)):
-            trio.lowlevel.notify_closing(link)
+            loops.notify_closing(link)
             link.close()
 
     async def _wait_for_second_process(self) -> None:
         """If the first was killed, it is still clearing up. It shares the first's stderr."""
         assert self._process.stderr
         while True:
-            await trio.lowlevel.wait_readable(self._process.stderr.fileno())
+            await loops.wait_readable(self._process.stderr.fileno())
             if not os.read(self._process.stderr.fileno(), _LONGEST_REPORT):
                 return
 
 
+def _first(said: list[Message], kind: type[M]) -> M | None:
+    return next((message for message in said if isinstance(message, kind)), None)
+
+
 async def _to_file(contents: Mapping[str, bytes]) -> Descriptor:
     is_large = sum(map(len, contents.values())) > _LARGE
-    return await in_thread(bulk.write, contents) if is_large else bulk.write(contents)
-
-
-def cannot_confine(cause: str) -> IsolationError:
-    return IsolationError(
-        "cave_sandbox_os_network_isolation_unavailable",
-        f"the sandbox could not be set up: {cause}",
-        "It needs Linux 5.13 or later with Landlock. `cavetrio doctor` says what this host lacks.",
-    )
+    return await loops.in_thread(bulk.write, contents) if is_large else bulk.write(contents)

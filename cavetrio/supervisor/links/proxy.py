@@ -1,22 +1,20 @@
-"""Hands a cell's connections and name look-ups to the proxy, with the rights of the call that it serves."""
+"""Hands a cell's connections and name look-ups to the proxy, with the rights of its request."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
-import trio
-
-from ..policy.explaining.hints import network_hint
-from .cell import Cell
-from .denials import plan_of
-from .job import Job
-from .transcript import Transcript
+from ...loops import TaskStarter
+from ...policy.explaining.hints import network_hint
+from ..run import Run
+from .cell import CellHandle
 
 if TYPE_CHECKING:
-    from ..egress import CallEgress
+    from ...egress import CallEgress, Egress
 
 _LONGEST_QUERY = 1024
 _LONGEST_DENIAL = 1024
@@ -24,37 +22,46 @@ _MOST_REFUSALS = 256
 _LISTENING = "0A"
 
 
-class Gate:
-    """A session keeps one for all its steps."""
+class ProxyLink:
+    """One cell's way to the proxy. Its connections belong to `nursery`, and are reported to `run`."""
 
-    def __init__(self, job: Job, cell: Cell, transcript: Transcript, nursery: trio.Nursery) -> None:
-        self.job = job
-        self.transcript = transcript
+    def __init__(
+        self,
+        run: Run,
+        cell: CellHandle,
+        nursery: TaskStarter,
+        egress: Callable[[], Egress],
+        names: dict[str, str],
+    ) -> None:
+        """`names` has the environment's stand-in addresses, which mean the same in all of its cells."""
+        self._run = run
         self._cell = cell
         self._nursery = nursery
+        self._get_egress = egress
+        self._names = names
         self._refused: set[str] = set()
 
-    def turn_to(self, job: Job, transcript: Transcript) -> None:
+    def turn_to(self, run: Run) -> None:
         """Report to a new step, which has not heard what the earlier ones were denied."""
-        self.job, self.transcript = job, transcript
+        self._run = run
         self._refused.clear()
 
     @cached_property
     def _egress(self) -> CallEgress:
-        from ..egress import CallEgress
+        from ...egress import CallEgress
 
         listeners = self._note_denial, self._note_connection, self._note_masking
-        return CallEgress(self.job.lane.egress, self.job.secrets, *listeners)
+        return CallEgress(self._get_egress(), self._run.request.secrets, *listeners, names=self._names)
 
     def _note_masking(self) -> None:
-        self.transcript.note_masked("network")
+        self._run.transcript.note_masked("network")
 
     def _note_denial(self, kind: str, target: str, hint: str) -> None:
-        hint = network_hint(plan_of(self.job), hint)
-        self.transcript.deny(kind, target, hint, longest=_LONGEST_DENIAL)
+        hint = network_hint(self._run.request.plan, hint)
+        self._run.transcript.deny(kind, target, hint, longest=_LONGEST_DENIAL)
 
     def _note_connection(self, host: str, port: int) -> None:
-        self.job.connections[host, port] = None
+        self._run.transcript.connections[host, port] = None
 
     def note_refusal(self, target: str) -> None:
         """The keeper has refused a connection to this address and port."""
@@ -68,8 +75,7 @@ class Gate:
 
     def accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
-            connection, _ = self._cell.gate.accept()
-            self._nursery.start_soon(self._egress.serve, connection)
+            self._nursery.start_soon(self._egress.serve, self._cell.accept())
 
     def answer_query(self) -> None:
         with suppress(OSError):

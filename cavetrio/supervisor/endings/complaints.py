@@ -43,6 +43,8 @@ _STRING = re.compile(r"""(?P<mode>(['"])[rwaxbt+]{1,3}(:\w*)?\2)|(['"]).*?\4""")
 
 
 class Complaint(NamedTuple):
+    """An errno, the path that it was about, and what was being done to that."""
+
     number: int
     path: str
     deed: Deed

@@ -1,0 +1,1 @@
+"""Words the outcome of a request for its caller: the result, the error and the denials."""

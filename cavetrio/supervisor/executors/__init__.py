@@ -1,0 +1,1 @@
+"""What carries a request out: a fresh worker, or a session's interpreter."""

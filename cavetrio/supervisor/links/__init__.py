@@ -1,0 +1,1 @@
+"""The supervisor's end of each link to the sandbox's processes."""
