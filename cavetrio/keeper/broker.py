@@ -17,12 +17,12 @@ from . import arguments
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint
-    from .level import Level
+    from .protocols import IsolationLevel
 
 
 class SyscallBroker:
     def __init__(
-        self, level: Level, blueprint: Blueprint, listener: int, template: int, lifeline: Socket
+        self, level: IsolationLevel, blueprint: Blueprint, listener: int, template: int, lifeline: Socket
     ) -> None:
         self._level = level
         self._blueprint = blueprint

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..wire.blueprint import Blueprint
     from ..wire.keeper_messages import OpenCell
     from ..wire.message import Message
-    from .level import CellBackend
+    from .protocols import CellBackend
 
 _QUICKEST_LOOK = 0.005
 _SLOWEST_LOOK = 0.05

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from ..wire.blueprint import Blueprint
-    from .level import Level
+    from .protocols import IsolationLevel
 
 
 def become_template(
-    level: Level, blueprint: Blueprint, control: int, keeper: Socket, lifeline: Socket
+    level: IsolationLevel, blueprint: Blueprint, control: int, keeper: Socket, lifeline: Socket
 ) -> NoReturn:
     # While /proc can still be written: if memory runs out, the kernel should pick us, not the host.
     namespaces.write_setting("/proc/self/oom_score_adj", "1000")

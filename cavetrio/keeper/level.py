@@ -1,4 +1,4 @@
-"""What an isolation level provides to the parts of the keeper that both levels share."""
+"""Helpers for both isolation levels: a cell's descriptors and paths, and forking the keeper's processes."""
 
 from __future__ import annotations
 
@@ -13,54 +13,11 @@ from ..wire.keeper_messages import KeeperKilled, SetupFailed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterable
-    from resource import struct_rusage
-    from typing import NoReturn, Protocol
+    from collections.abc import Callable, Iterable
+    from typing import NoReturn
 
-    from ..linux.seccomp import Notification
     from ..wire.blueprint import BindMode, Blueprint, View
     from ..wire.keeper_messages import OpenCell
-    from .cell_broker import CellBroker
-
-    class CellBackend(Protocol):
-        """One cell's processes and scratch space."""
-
-        workspace: str  # the temporary one
-        environment: dict[str, str]  # where it differs from the template's
-        host_folders: list[str]  # what a call can fill on the host's disks
-
-        def handles(self) -> list[int]:
-            """A pidfd that outlasts its processes, what workers join, and any name server of its own."""
-
-        def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
-            """A worker's Landlock layer, which holds while these folders keep these modification times."""
-
-        def processes(self) -> list[int]: ...
-        def kill(self, *, but: Collection[int] = ()) -> None:
-            """Returns when they have gone. Those that are spared may be left stopped."""
-
-        def reap(self) -> list[tuple[int, int, struct_rusage]]: ...
-        def disk_usage(self, *, exactly: bool) -> tuple[int, bool]: ...
-        def share(self) -> list[int]:
-            """Descriptors with which another cell can use this one's scratch space and loopback."""
-
-        def renew(self) -> bool:
-            """Leave no trace of the last call. True if the ruleset and workspace must be sent again."""
-
-    class Level(Protocol):
-        """Made in the keeper, before the template starts."""
-
-        watched: dict[int, Callable[[], None]]  # descriptors for the keeper's loop, and what to do for each
-
-        def prepare_template(self) -> tuple[int, dict[str, str]]:
-            """In the process that is to be the template. Returns its Landlock layer and its variables."""
-
-        def adopt_template(self, pid: int) -> None: ...
-        def start_cell(self, order: OpenCell, links: CellDescriptors) -> int | None:
-            """Returns a descriptor that has been added to `watched`, if there is one."""
-
-        def broker_of(self, call: Notification) -> CellBroker: ...
-
 
 _EXIT_PATIENCE_MS = 2000
 

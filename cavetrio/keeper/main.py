@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from ..wire.blueprint import Blueprint
-    from .level import Level
+    from .protocols import IsolationLevel
 
 
 def main() -> NoReturn:
@@ -63,7 +63,7 @@ def _wait_for_any(*descriptors: int) -> list[int]:
     return [descriptor for descriptor, _ in events.poll()]
 
 
-def _serve(level: Level, blueprint: Blueprint, lifeline: Socket, host: int, control: int) -> None:
+def _serve(level: IsolationLevel, blueprint: Blueprint, lifeline: Socket, host: int, control: int) -> None:
     """Returns when the host or the template has gone."""
     ours, theirs = packet_pair()
     with ours:

@@ -10,7 +10,7 @@ from .libc import syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..wire.blueprint import Identity
+    from .identity import Identity
 
 _HERE = -100
 _NO_FOLLOW_OR_EMPTY_PATH = 0x1100

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from ..linux.identity import Identity as Identity
+
 # "staged" shows the sandbox's own copy of a folder, where a system folder would show the host's.
 BindMode = Literal["read", "write", "device", "staged"]
 Level = Literal["namespaces", "landlock"]
@@ -47,7 +49,6 @@ class Blueprint(TypedDict):
     environment: dict[str, str]
 
 
-Identity = tuple[int, int, int]  # device, inode and time of birth
 # A masked file: its identity, its folder's, a number that changes whenever it may have been replaced,
 # its mode, its size and its modification time.
 Stamp = tuple[Identity, Identity, int, int, int, int]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ..wire import codec
 from ..wire.keeper_messages import ForkWorker
 from . import shutdown
-from .api import MARK
+from .api import MARK, tool
 from .channel import STARTED, Channel, refusal
 from .failures import describe_failure
 from .inputs import apply_inputs
@@ -171,8 +171,8 @@ _REHEARSAL = Signature(_rehearsal)
 
 def warm_up() -> None:
     """In the template. Python fills its caches as code first runs, which in a worker would copy pages."""
-    from .. import tool
-
+    # The package binds its names on first use, a cost that each worker would otherwise pay.
+    vars(sys.modules["cavetrio"])["tool"] = tool
     for _ in range(_ROUNDS_TO_SPECIALISE):
         Signature(tool(_rehearsal)).prepare()
         _rehearse()

@@ -32,11 +32,12 @@ if TYPE_CHECKING:
     from ...linux.seccomp import Notification
     from ...wire.blueprint import Blueprint, View
     from ..cell_broker import CellBroker
-    from ..level import CellDescriptors, Level
+    from ..level import CellDescriptors
+    from ..protocols import IsolationLevel
 
 
 def run(
-    blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[Level], None]
+    blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[IsolationLevel], None]
 ) -> None:
     # What the keeper does for a worker, it must do with no more rights than the worker has.
     capabilities.give_up()

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from ...wire.blueprint import Blueprint, Masks, View
     from ...wire.keeper_messages import OpenCell
     from ..cell_broker import CellBroker
-    from ..level import CellDescriptors, Level
+    from ..level import CellDescriptors
+    from ..protocols import IsolationLevel
 
 _OWN = (
     namespaces.PID
@@ -45,7 +46,7 @@ _OWN = (
 
 
 def run(
-    blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[Level], None]
+    blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[IsolationLevel], None]
 ) -> None:
     """In a user namespace, which all of a sandbox's keepers share so that their cells can share a network."""
     namespaces.unshare(_OWN)
