@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Self
 
 import attrs
 
-from ..linux.processes import read_proc
+from ..linux.processes import ProcStat
 from ..supervisor.request import Command
 from ..supervisor.transcript import masker_for
 from ..wire import packets
@@ -167,7 +167,7 @@ class Streams:
         assert self._master is not None
         with suppress(OSError, termios.error):
             foreground = os.tcgetpgrp(self._master)
-            fields = read_proc(f"/proc/{foreground}/stat").rpartition(b")")[2].split()
-            has_job_control = int(fields[3]) != foreground or int(fields[30]) >> signal.SIGTTOU - 1 & 1
+            stat = ProcStat(f"/proc/{foreground}")
+            has_job_control = stat.session != foreground or stat.ignored_signals >> signal.SIGTTOU - 1 & 1
             if not has_job_control and termios.tcgetattr(self._master)[_LOCAL_MODES] & termios.ICANON:
                 os.kill(os.getpid(), signal.SIGINT)

@@ -11,7 +11,7 @@ import select
 import time
 
 from ..linux.pathnames import nearest
-from ..linux.processes import poll_one, read_proc
+from ..linux.processes import ProcStat, poll_one
 from ..wire import guard_messages as messages
 from ..wire import packets
 from ..wire.watched import WATCHED
@@ -237,10 +237,10 @@ class GuardLink:
         self._closed.release()
 
 
-def _time_if_running(thread: int) -> bytes | None:
+def _time_if_running(thread: int) -> int | None:
     """Its time in user mode, which stands still in a system call. None if it has gone or is asleep."""
     try:
-        fields = read_proc(f"/proc/{thread}/task/{thread}/stat").rpartition(b")")[2].split()
+        stat = ProcStat(f"/proc/{thread}/task/{thread}")
     except OSError:
         return None
-    return fields[11] if fields and fields[0] in b"RD" else None
+    return stat.user_ticks if stat.state in b"RD" else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..linux.processes import proc_field, read_proc, share_memory
+from ..linux.processes import ProcStat, proc_field, read_proc, share_memory
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 KIB = 1024
@@ -16,22 +16,23 @@ class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.folder = f"/proc/{pid}"
-        self.name, fields = _read_stat(self.folder)
-        self.parent = int(fields[1])
-        self.identity = (pid, fields[19])
-        self.start_tick = int(fields[19])
-        self.own_ticks = int(fields[11]) + int(fields[12])
-        self.reaped_ticks = int(fields[13]) + int(fields[14])
-        self.faults = int(fields[7]) + int(fields[8])  # with those of the children that it has reaped
-        self.threads = int(fields[17])
-        self.is_live = fields[0] != b"Z" or self.threads > 1
-        if fields[0] == b"Z" and self.is_live:
+        stat = ProcStat(self.folder)
+        self.name = stat.name
+        self.parent = stat.parent
+        self.identity = (pid, stat.start_tick)
+        self.start_tick = stat.start_tick
+        self.own_ticks = stat.user_ticks + stat.system_ticks
+        self.reaped_ticks = stat.reaped_ticks
+        self.faults = stat.faults  # with those of the children that it has reaped
+        self.threads = stat.threads
+        self.is_live = stat.state != b"Z" or self.threads > 1
+        if stat.state == b"Z" and self.is_live:
             # Once the first thread has left, the process's memory shows only under the others.
             self.folder += "/task/" + os.listdir(self.folder + "/task")[-1]
-            _, fields = _read_stat(self.folder)
-        self.resident = int(fields[21]) * PAGE
+            stat = ProcStat(self.folder)
+        self.resident = stat.resident_pages * PAGE
         # Reading a vast reservation fills page tables and nothing else.
-        is_vast = int(fields[20]) > _VAST
+        is_vast = stat.virtual_bytes > _VAST
         self.page_tables = KIB * proc_field(read_proc(self.folder + "/status"), b"VmPTE") if is_vast else 0
 
     def shares_memory(self, parent: Process) -> bool:
@@ -85,9 +86,3 @@ def look_at(pids: list[int]) -> list[Process]:
         except (OSError, IndexError):
             continue  # it has just ended
     return tree
-
-
-def _read_stat(folder: str) -> tuple[bytes, list[bytes]]:
-    """The process's name, which may hold anything, and the fields after it."""
-    head, _, fields = read_proc(folder + "/stat").rpartition(b")")
-    return head.partition(b"(")[2], fields.split()

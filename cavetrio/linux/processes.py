@@ -53,6 +53,50 @@ def read_proc(path: str) -> bytes:
         os.close(descriptor)
 
 
+class ProcStat:
+    """The fields of a process's or a thread's `stat` file in /proc. Raises OSError if it has gone."""
+
+    __slots__ = (
+        "faults",
+        "flags",
+        "ignored_signals",
+        "name",
+        "parent",
+        "reaped_ticks",
+        "resident_pages",
+        "session",
+        "start_tick",
+        "state",
+        "system_ticks",
+        "terminal",
+        "threads",
+        "user_ticks",
+        "virtual_bytes",
+    )
+
+    def __init__(self, folder: str) -> None:
+        # The name may hold anything, even spaces and brackets.
+        head, _, tail = read_proc(folder + "/stat").rpartition(b")")
+        fields = tail.split(None, 31)  # proc(5) numbers the first of these 3
+        if not fields:
+            raise ProcessLookupError(errno.ESRCH, "it has just ended", folder)
+        self.name = head.partition(b"(")[2]
+        self.state = fields[0]  # a letter, such as b"R", b"S" or b"Z"
+        self.parent = int(fields[1])
+        self.session = int(fields[3])
+        self.terminal = int(fields[4])  # the controlling terminal's device number, or 0
+        self.flags = int(fields[6])
+        self.faults = int(fields[7]) + int(fields[8])  # minor ones, with those of reaped children
+        self.user_ticks = int(fields[11])
+        self.system_ticks = int(fields[12])
+        self.reaped_ticks = int(fields[13]) + int(fields[14])  # the CPU time of reaped children
+        self.threads = int(fields[17])
+        self.start_tick = int(fields[19])
+        self.virtual_bytes = int(fields[20])
+        self.resident_pages = int(fields[21])
+        self.ignored_signals = int(fields[30])  # signal N is bit N - 1
+
+
 def proc_field(text: bytes, name: bytes) -> int:
     """The number on the `name:` line of a /proc file, or 0 if there is none. Not for the first line."""
     start = text.find(b"\n" + name + b":")

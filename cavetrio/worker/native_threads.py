@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from ..linux.processes import read_proc
+from ..linux.processes import ProcStat
 
 _FATAL = ("polars", "rayon", "tokio", "async-executor")  # pools that are known to hang a fork
 _IDLE = ("polars-ooc", "jemalloc_bg")  # cleaners that nothing waits for
@@ -34,8 +34,9 @@ def native_threads() -> dict[str, str]:
     found = {}
     for thread in set(threads) - of_python:
         with suppress(OSError):  # it has just ended
-            name, fields = _read_stat(thread)
-            if not (name.startswith(_IDLE) or int(fields[6]) & _EXITING):
+            stat = ProcStat(f"/proc/self/task/{thread}")
+            name = stat.name.decode(errors="replace")
+            if not (name.startswith(_IDLE) or stat.flags & _EXITING):
                 found[thread] = name
     return found
 
@@ -52,15 +53,9 @@ def lasting_threads(threads: Collection[str]) -> set[str]:
 
 def _is_asleep(thread: str) -> bool:
     try:
-        return _read_stat(thread)[1][0] == b"S"
+        return ProcStat(f"/proc/self/task/{thread}").state == b"S"
     except OSError:
         return False
-
-
-def _read_stat(thread: str) -> tuple[str, list[bytes]]:
-    """The thread's name, and the fields after it."""
-    head, _, fields = read_proc(f"/proc/self/task/{thread}/stat").rpartition(b")")
-    return head.partition(b"(")[2].decode(errors="replace"), fields.split()
 
 
 def restart_themselves() -> bool:

@@ -182,15 +182,15 @@ class Opener:
             raise OSError(errno.EACCES, "not shown")
         if first not in SHOWN_IN_PROC and not first.isdigit():
             raise OSError(errno.EACCES, "not shown")
-        places, family = self._places(flags), self._for_reading.backend.tree
+        places, tree = self._places(flags), self._for_reading.backend.tree
         if {"exe", "cwd", "root"} & set(rest) and first != "sys":
-            if places.trusts_landlock or not (is_first and first.isdigit() and int(first) in family):
+            if places.trusts_landlock or not (is_first and first.isdigit() and int(first) in tree):
                 return places.leave_to_landlock(call)
             target = os.path.join(os.readlink(f"/proc/{first}/{rest[0]}"), *rest[1:])
             return self._open_path(call, target, flags, 0o600, is_first=False)
         with exactly("/".join(["/proc", first, *rest])) as file:
             # Asked after the file is found, which stays that process's even if its number is reused.
-            if first.isdigit() and int(first) not in family:
+            if first.isdigit() and int(first) not in tree:
                 raise OSError(errno.ENOENT, "not this call's")
             if first == "sys" and not os.fstat(file).st_mode & stat.S_IROTH:
                 raise OSError(errno.EACCES, "for root alone")
@@ -198,7 +198,7 @@ class Opener:
 
     def _controlling_terminal(self, call: Notification) -> str:
         """To us, /dev/tty would mean our own."""
-        device = int(processes.read_proc(f"/proc/{call.thread}/stat").rpartition(b") ")[2].split()[4])
+        device = processes.ProcStat(f"/proc/{call.thread}").terminal
         for name, file in self._terminals.items():
             if os.fstat(file).st_rdev == device:
                 return name
