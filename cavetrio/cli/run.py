@@ -33,7 +33,7 @@ _STATUSES = {
 }
 
 
-class _Run(click.Command):
+class _RunCommand(click.Command):
     """Click's status for a usage mistake, 2, could be the command's own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -45,7 +45,9 @@ class _Run(click.Command):
 
 
 @click.command(
-    cls=_Run, short_help="Run a program in the sandbox.", context_settings={"allow_interspersed_args": False}
+    cls=_RunCommand,
+    short_help="Run a program in the sandbox.",
+    context_settings={"allow_interspersed_args": False},
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @sandbox_options

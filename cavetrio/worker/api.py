@@ -62,7 +62,7 @@ def progress(done: float | str | None = None, total: float | None = None, messag
         )
 
 
-class _Host:
+class _HostCaller:
     """`cavetrio.host.name(...)` calls the function that the host passed in `host_functions`.
 
     If that fails, it raises `ToolError`.
@@ -98,4 +98,4 @@ def _ask_host(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
     return codec.decode(answer["value"])
 
 
-host = _Host()
+host = _HostCaller()

@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-    Environment = dict[bytes, bytes]
+    EncodedVariables = dict[bytes, bytes]
 
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE, SIGXFSZ
 _ENVIRONMENT = dict(os.environb)
@@ -39,7 +39,7 @@ def serve(order: ForkWorker) -> NoReturn:
     channel.finish(apply_inputs(request, order.workspace) or _run(request, descriptors, environment))
 
 
-def _rehearse(channel: Channel, environment: Environment) -> None:
+def _rehearse(channel: Channel, environment: EncodedVariables) -> None:
     """A new process pays a fault for each page that it first touches. Better now than during the call."""
     channel.rehearse()
     _find(b"/", b"")
@@ -49,7 +49,7 @@ def _rehearse(channel: Channel, environment: Environment) -> None:
         _wait_for(0)
 
 
-def _run(request: dict[str, Any], descriptors: list[int], environment: Environment) -> bytes:
+def _run(request: dict[str, Any], descriptors: list[int], environment: EncodedVariables) -> bytes:
     name = request["argv"][0]
     try:
         if request["cwd"]:
@@ -72,7 +72,7 @@ def _run(request: dict[str, Any], descriptors: list[int], environment: Environme
     return _wait_for(command)
 
 
-def _encoded(variables: dict[str, str]) -> Environment:
+def _encoded(variables: dict[str, str]) -> EncodedVariables:
     return {os.fsencode(name): os.fsencode(text) for name, text in variables.items()}
 
 
@@ -98,7 +98,9 @@ def _find(name: bytes, search_path: bytes) -> bytes | None:
     return next((path for path in candidates if os.access(path, os.X_OK) and not os.path.isdir(path)), None)
 
 
-def _start(program: bytes, environment: Environment, request: dict[str, Any], descriptors: list[int]) -> int:
+def _start(
+    program: bytes, environment: EncodedVariables, request: dict[str, Any], descriptors: list[int]
+) -> int:
     """The one descriptor, if there is any, is stdin."""
     moves = [(os.POSIX_SPAWN_DUP2, stdin, 0) for stdin in descriptors]
     if request.get("merge_output"):
@@ -117,7 +119,7 @@ def _start(program: bytes, environment: Environment, request: dict[str, Any], de
 
 
 def _start_on_terminal(
-    program: bytes, environment: Environment, request: dict[str, Any], descriptors: list[int]
+    program: bytes, environment: EncodedVariables, request: dict[str, Any], descriptors: list[int]
 ) -> int:
     """A terminal of the cell's own, so that what is typed into it never reaches the host's.
 

@@ -53,11 +53,11 @@ _PACKAGES = {
 _READ_AGAIN = {"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "PWD", "LANGUAGE"}
 
 
-class _Refused(Exception):
+class _CannotApply(Exception):
     pass
 
 
-class Environment:
+class EnvironmentVariables:
     def __init__(self) -> None:
         self._readers: dict[str, str] = {}  # by variable, a module that read it while the template loaded
         self._native_code: dict[
@@ -112,24 +112,24 @@ class Environment:
                     _APPLIERS[name](value)
                 elif name not in _READ_AGAIN:
                     self._check(name, request.get("credentials", ()))
-            except _Refused as cause:
+            except _CannotApply as cause:
                 return refusal("env", f"env[{name!r}] cannot take effect: {cause}")
         return None
 
     def _check(self, name: str, credentials: Collection[str]) -> None:
         if name in _OF_THE_INTERPRETER or name.startswith(_OF_THE_C_LIBRARY):
-            raise _Refused("it is read only as the interpreter starts")
+            raise _CannotApply("it is read only as the interpreter starts")
         if name in self._readers and name not in credentials:  # the policy's env is no place for a secret
-            raise _Refused(f"{self._readers[name]} read it when it was imported, ahead of all calls")
+            raise _CannotApply(f"{self._readers[name]} read it when it was imported, ahead of all calls")
         for starts, libraries in _OF_NATIVE_LIBRARIES.items():
             if name.startswith(starts) and (loaded := loaded_libraries(*libraries)):
-                raise _Refused(
+                raise _CannotApply(
                     f"{os.path.basename(min(loaded))} read it when it was loaded, ahead of all calls"
                 )
         word = _first_word(name)
         for path in self._native_code.get(_PACKAGES.get(word, word), ()) if "_" in name else ():
             if name not in credentials and _mentions(path, name):
-                raise _Refused(f"{os.path.basename(path)} reads it, and was loaded ahead of all calls")
+                raise _CannotApply(f"{os.path.basename(path)} reads it, and was loaded ahead of all calls")
 
 
 def _first_word(name: str) -> str:
@@ -155,12 +155,12 @@ def _set_locale(_: str) -> None:
     except _locale.Error:  # type: ignore[attr-defined]
         return
     if _locale.nl_langinfo(_locale.CODESET).upper() != sys.getfilesystemencoding().upper():
-        raise _Refused("the interpreter chooses its encoding only as it starts")
+        raise _CannotApply("the interpreter chooses its encoding only as it starts")
 
 
 def _set_utf8_mode(value: str) -> None:
     if value == "1" and sys.getfilesystemencoding() != "utf-8":
-        raise _Refused("the interpreter chooses its encoding only as it starts")
+        raise _CannotApply("the interpreter chooses its encoding only as it starts")
 
 
 def _set_up_streams(_: str) -> None:
@@ -170,7 +170,7 @@ def _set_up_streams(_: str) -> None:
     try:
         "".encode(encoding or "utf-8")
     except LookupError as error:
-        raise _Refused(error) from None
+        raise _CannotApply(error) from None
     for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
         raw = io.FileIO(stream.fileno(), "w", closefd=False)
         keeps_errors = stream is sys.__stderr__ or not (encoding or errors)

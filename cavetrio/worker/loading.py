@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ..wire import codec
 from ..wire.objects import loaded_class
 from . import pools
-from .environment import Environment
+from .environment import EnvironmentVariables
 from .failures import describe_failure
 from .preloaded_files import PreloadedFiles
 from .preloading import preload
@@ -30,7 +30,7 @@ class Libraries:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.entry = program["entry"]
-        self.environment = Environment()
+        self.environment = EnvironmentVariables()
         self._files = PreloadedFiles()
         self._generators: list[Any] = []
         self._pools: list[Any] | None = None

@@ -15,7 +15,7 @@ from .interrupts import Interrupts
 from .loading import Libraries
 from .open_files import OpenFiles
 from .snapshot import Snapshot
-from .steps import Interpreter
+from .steps import StepRunner
 
 _REHEARSAL = marshal.dumps({"code": "x", "room": 1 << 20, "files": {}})
 
@@ -27,7 +27,7 @@ def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
     if refused := libraries.environment.apply(opening):
         channel.finish(refused)
     interrupts = Interrupts()
-    interpreter, open_files, snapshot = Interpreter(interrupts), OpenFiles(), Snapshot(socket(fileno=rescue))
+    runner, open_files, snapshot = StepRunner(interrupts), OpenFiles(), Snapshot(socket(fileno=rescue))
     steps = 0
     # Between steps the channel is ours: a thread's question to the host waits for the next step.
     channel.asking.acquire()
@@ -39,7 +39,7 @@ def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
         channel.send(snapshot.report(steps))
         # After a fork, each page that is written costs a fault. Better now than during the step.
         apply_inputs(marshal.loads(_REHEARSAL), order.workspace)
-        interpreter.rehearse()
+        runner.rehearse()
         open_files.flush()
         request, _ = channel.receive()
         could_refuse = bool(request["files"])  # otherwise the supervisor takes the step as started
@@ -48,7 +48,7 @@ def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
             if could_refuse:
                 channel.send(STARTED)
             channel.asking.release()
-            reply = interpreter.run(request["code"], request["room"])
+            reply = runner.run(request["code"], request["room"])
             if os.getpid() != channel.owner:
                 shutdown.flush_output()
                 os._exit(0)  # a fork that has run to the end of the step
@@ -58,17 +58,15 @@ def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
         del request, reply
         # Until the supervisor says that the step stands, the copy may still be needed.
         if channel.receive()[0].get("interrupted"):
-            _tidy_up(channel, interpreter, interrupts, open_files)
+            _tidy_up(channel, runner, interrupts, open_files)
         steps += 1
 
 
-def _tidy_up(
-    channel: Channel, interpreter: Interpreter, interrupts: Interrupts, open_files: OpenFiles
-) -> None:
+def _tidy_up(channel: Channel, runner: StepRunner, interrupts: Interrupts, open_files: OpenFiles) -> None:
     """End what an interrupted step has left running. If it will not end, the copy takes over."""
-    if interpreter.has_ignored_interrupt:
+    if runner.has_ignored_interrupt:
         os._exit(1)
-    interpreter.cancel_tasks()
+    runner.cancel_tasks()
     if (threads := interrupts.stop_threads()) is None:
         os._exit(1)
     open_files.flush()

@@ -25,7 +25,7 @@ _REHEARSAL = "x = len([0.5, 'a'])\nx += 1\nx"
 _Show = Callable[[Any], list[dict[str, Any]]]
 
 
-class Interpreter:
+class StepRunner:
     def __init__(self, interrupts: Interrupts) -> None:
         self._interrupts = interrupts
         self.has_ignored_interrupt = False  # the last step ran to its end in spite of one

@@ -16,7 +16,7 @@ from ...linux.pathnames import lineage, trace
 from ...linux.processes import Descriptor
 from .. import arguments
 from ..rights import SHOWN_IN_PROC
-from .places import Place, Places, exactly, path_of, require, umask_of
+from .places import CheckedName, Places, exactly, path_of, require, umask_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Opener:
         with places.reach(real, writing=False) as place:
             return self._open_place(call, place, flags, permissions)
 
-    def _open_place(self, call: Notification, place: Place, flags: int, permissions: int) -> None:
+    def _open_place(self, call: Notification, place: CheckedName, flags: int, permissions: int) -> None:
         try:
             found = place.find()
         except FileNotFoundError:

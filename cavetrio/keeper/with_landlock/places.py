@@ -33,7 +33,7 @@ def exactly(real: str) -> Descriptor:
     return Descriptor(locate_exactly(_ROOT, real, link=True))
 
 
-class Place:
+class CheckedName:
     """A name in a folder that we hold, and that the cell has been found to have a right to."""
 
     def __init__(self, path_rules: PathRules, real: str, *, writing: bool) -> None:
@@ -46,7 +46,7 @@ class Place:
             os.close(self.folder)
             raise
 
-    def __enter__(self) -> Place:
+    def __enter__(self) -> CheckedName:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -123,10 +123,10 @@ class Places:
         with Descriptor(folder + "/") as found:
             return f"{path_of(found).rstrip('/')}/{name}"
 
-    def reach(self, real: str, *, writing: bool) -> Place:
-        return Place(self.path_rules, real, writing=writing)
+    def reach(self, real: str, *, writing: bool) -> CheckedName:
+        return CheckedName(self.path_rules, real, writing=writing)
 
-    def reach_name(self, real: str) -> Place:
+    def reach_name(self, real: str) -> CheckedName:
         """In order to make or remove the name, which changes its folder too."""
         require(self.path_rules.mode(os.path.dirname(real)), writing=True)
         return self.reach(real, writing=True)
