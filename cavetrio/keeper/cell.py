@@ -59,7 +59,7 @@ class Cell:
         self._began = 0.0
         self._deadline: float | None = None  # None between calls
         self._last_unblocked = 0.0  # when the work was last seen not to wait for the host
-        self._counted: set[tuple[int, bytes]] = set()
+        self._counted: set[tuple[int, int]] = set()
         self._clocks: dict[int, float | None] = {}  # by pid, as of the last look between calls
 
     def serve(self) -> None:

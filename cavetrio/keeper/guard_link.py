@@ -66,7 +66,7 @@ class GuardLink:
         self._note_masks(view["masks"])
         self._lock = _thread.allocate_lock()  # held while a write is let through, and during a sweep
         # The threads whose writes may not be over, with the CPU time that the last sweep found.
-        self._writers: dict[int, bytes | None] = {}
+        self._writers: dict[int, int | None] = {}
         self._is_writing = self._is_renaming = self._has_just_written = self._is_closed = False
         self._asked: dict[int, tuple[Notification, Callable[[], object]]] = {}
         self._closed = _thread.allocate_lock()  # the thread waits for `close` before it lets go of the link
@@ -222,7 +222,7 @@ class GuardLink:
         with self._lock:
             for thread, before in list(self._writers.items()):
                 self._writers[thread] = now = _time_if_running(thread)
-                if now is None or now != (before or now):
+                if now is None or before not in (None, now):
                     del self._writers[thread]
             if self._is_writing and not (self._writers or self._asked) and self._has_room():
                 self._is_writing = not self._tell(messages.Quiet())

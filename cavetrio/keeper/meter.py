@@ -39,7 +39,7 @@ class Meter:
         self.memory = MemoryGauge(self._limits["memory"], has_own_network=self._has_own_network)
         self._cpu_before = 0.0
         self._was_full = False
-        self._ticks: dict[tuple[int, bytes], int] = {}
+        self._ticks: dict[tuple[int, int], int] = {}
         self._ticks_of_the_gone = 0
         self.orphans_seconds = 0.0
         self._orphans_written = 0

@@ -42,7 +42,7 @@ def find_copy(tree: list[Process]) -> Process | None:
 
 
 def from_earlier_steps(
-    tree: list[Process], own: Collection[int], began: float, counted: Collection[tuple[int, bytes]]
+    tree: list[Process], own: Collection[int], began: float, counted: Collection[tuple[int, int]]
 ) -> set[int]:
     """Those that were there when the step `began`, and their descendants. `own` are the worker and its copy.
 
