@@ -9,6 +9,8 @@ import attrs
 
 @attrs.frozen
 class Tool:
+    """A tool's description: its schemas, its effect and its own timeout."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
@@ -19,7 +21,7 @@ class Tool:
 
 @attrs.frozen
 class Usage:
-    """For the call's whole process tree."""
+    """The time and memory that a call's whole process tree used."""
 
     wall_seconds: float = 0.0
     cpu_seconds: float = 0.0
@@ -60,6 +62,8 @@ class Result:
 
 @attrs.frozen
 class Progress:
+    """A report that a tool made with `cavetrio.progress`."""
+
     done: float | None = None
     total: float | None = None
     message: str | None = None
@@ -67,7 +71,10 @@ class Progress:
 
 @attrs.frozen
 class Event:
-    """`data` is bytes for "stdout" and "stderr", and otherwise a Progress, a Denial or the Result."""
+    """One item of a streamed call.
+
+    `data` is bytes for "stdout" and "stderr", and otherwise a Progress, a Denial or the Result.
+    """
 
     kind: Literal["stdout", "stderr", "progress", "denial", "result"]
     data: Any

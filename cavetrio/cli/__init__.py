@@ -42,6 +42,8 @@ def _needing_linux(name: str) -> click.Command:
 
 
 class _Commands(click.Group):
+    """The group of subcommands, each imported only when it is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

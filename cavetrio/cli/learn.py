@@ -27,7 +27,10 @@ _SHOWN_OUTPUT = 2000  # bytes, from the end of a failed run's stderr
 
 
 class _SplitAtDashes(click.Command):
-    """Click drops the `--`, which here tells a command from an entry and a tool."""
+    """A command that splits its arguments at `--`.
+
+    Click would drop the `--`, which here tells a command from an entry and a tool.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)

@@ -96,6 +96,8 @@ def check(source: str, as_json: bool) -> None:
 
 
 class _Noted(NamedTuple):
+    """A value of a policy, with where it came from."""
+
     value: object
     origin: Origin
 
@@ -142,7 +144,7 @@ def _yaml_lines(data: dict[str, Any], indent: str = "") -> Iterator[tuple[str, O
 
 
 def _yaml_value(value: object) -> str:
-    """JSON is YAML. Only text that nothing could take for another type goes without quotes."""
+    """Write a value as YAML. Only text that nothing could take for another type goes without quotes."""
     simple = r"(?!(?i:true|false|null)$)[A-Za-z_/][\w./-]*|[0-9]+([smB]|[kMGT]B|[KMGT]iB)"
     if isinstance(value, str) and re.fullmatch(simple, value, re.ASCII):
         return value

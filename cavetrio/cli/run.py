@@ -34,7 +34,10 @@ _STATUSES = {
 
 
 class _RunCommand(click.Command):
-    """Click's status for a usage mistake, 2, could be the command's own."""
+    """The `run` command, with its own exit status for a usage mistake.
+
+    Click's status, 2, could be the confined command's own.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def run_until_signalled(work: Callable[[], Awaitable[T]]) -> T:
-    """Ctrl-C, SIGTERM and SIGHUP cancel the work, and the exit waits until its processes have gone."""
+    """Run the work until it ends, or Ctrl-C, SIGTERM or SIGHUP cancels it.
+
+    The exit waits until its processes have gone.
+    """
     import trio
 
     endings: list[T | BaseException] = []

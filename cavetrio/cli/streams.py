@@ -162,7 +162,7 @@ class Streams:
             _in_background(self._end_unless_interactive)
 
     def _end_unless_interactive(self) -> None:
-        """To a shell or a prompt, Ctrl-C is a key. Anything else that outlasts it is ended."""
+        """End a command that outlasts Ctrl-C, unless it is a shell or a prompt, to which that is a key."""
         time.sleep(_GRACE)
         assert self._master is not None
         with suppress(OSError, termios.error):

@@ -32,7 +32,7 @@ def print_json(data: object) -> None:
 
 
 def result_data(result: Result) -> dict[str, Any]:
-    """Output is read as UTF-8, and files are in base64."""
+    """A result as JSON data. Output is read as UTF-8, and files are in base64."""
     return {
         "value": result.value,
         "exit_code": result.exit_code,
@@ -62,7 +62,7 @@ def report(error: SandboxError, *, as_json: bool) -> None:
 
 
 def note_what_is_missing(result: Result) -> None:
-    """What a user who sees only the value or the output would otherwise never learn."""
+    """Tell the user what the value or the output alone does not show."""
     from ..supervisor.endings.conclude import with_hint
 
     for denial in result.denials:

@@ -55,7 +55,7 @@ def start_link(call: Notification, folder_index: int | None) -> str:
 
 
 def absolute(call: Notification, folder_index: int | None, path: str) -> str:
-    """It is not resolved."""
+    """Make a path argument absolute, without resolving its symlinks."""
     if not path:
         raise FileNotFoundError(errno.ENOENT, "an empty path")
     if path[0] == "/":
@@ -80,7 +80,7 @@ def own_link(call: Notification, path: str) -> str | None:
 
 
 def past_own_link(call: Notification, path: str) -> str:
-    """For a path that goes on through a descriptor or /proc/self/cwd, which to us would mean our own."""
+    """Rewrite a path through a descriptor or /proc/self/cwd, which to us would mean our own."""
     if path.startswith(("/proc/", "/dev/fd/")):
         *start, rest = path.split("/", 4 if path.startswith(("/dev/", "/proc/self/cwd/")) else 5)
         first = "/".join(start)

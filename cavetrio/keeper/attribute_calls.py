@@ -32,7 +32,10 @@ ATTRIBUTE_CALLS: dict[str, tuple[str, int | None, int | None, int, int | None]] 
 
 
 def find_file(call: Notification, name: str, locate: Callable[[str, bool], Descriptor]) -> Descriptor:
-    """`locate` is given an absolute path, and whether to follow a symlink at its end."""
+    """Open the file that the call would change.
+
+    `locate` is given an absolute path, and whether to follow a symlink at its end.
+    """
     _, descriptor_index, path_index, _, flags_index = ATTRIBUTE_CALLS[name]
     flags = NO_FOLLOW if name == "lchown" else arguments.integer(call, flags_index) if flags_index else 0
     if flags & ~(NO_FOLLOW | EMPTY_PATH):
@@ -50,6 +53,9 @@ def find_file(call: Notification, name: str, locate: Callable[[str, bool], Descr
 
 
 def set_mode(file: int, mode: int) -> None:
-    """Only a folder gets the set-group-ID bit: a program would lend its group to whoever runs it."""
+    """Set a file's mode.
+
+    Only a folder gets the set-group-ID bit: a program would lend its group to whoever runs it.
+    """
     is_folder = stat.S_ISDIR(os.fstat(file).st_mode)
     os.chmod(f"/proc/self/fd/{file}", mode & (0o3777 if is_folder else 0o1777))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class SyscallBroker:
+    """The reader of the seccomp listener, which answers each call or passes it to a `CellBroker`."""
+
     def __init__(
         self, level: IsolationLevel, blueprint: Blueprint, listener: int, template: int, lifeline: Socket
     ) -> None:
@@ -62,7 +64,10 @@ class SyscallBroker:
             call.answer(error)
 
     def _may_fork(self, call: Notification) -> bool:
-        """Where there are to be no subprocesses, the sandbox's own processes still have forks to make."""
+        """Whether to allow a fork.
+
+        The sandbox's own processes need some even where subprocesses are denied.
+        """
         if call.thread == self._template:
             return True
         role, broker = self._blueprint["role"], self._level.broker_of(call)

@@ -21,6 +21,8 @@ _PIPE = 2 * PAGE  # what a pipe gets once its user's pipes together have had the
 
 
 class Buffers:
+    """A gauge of the kernel's memory in one call's sockets and pipes."""
+
     def __init__(self, *, has_own_network: bool) -> None:
         self._has_own_network = has_own_network
         self._held = 0
@@ -30,7 +32,7 @@ class Buffers:
         self._sockets = 0
 
     def measure(self, tree: list[Process]) -> int:
-        """As of the last whole survey."""
+        """The bytes that they held at the last whole survey."""
         now = time.monotonic()
         self._due = self._due or now + _FIRST_SURVEY
         if now < self._due:

@@ -36,6 +36,8 @@ _QUICK_STEP_MS = 2
 
 
 class Cell:
+    """One cell's main loop, which obeys the supervisor and holds each call to its limits."""
+
     def __init__(
         self,
         backend: CellBackend,
@@ -63,7 +65,7 @@ class Cell:
         self._clocks: dict[int, float | None] = {}  # by pid, as of the last look between calls
 
     def serve(self) -> None:
-        """Returns when the supervisor hangs up."""
+        """Carry out the supervisor's orders until it hangs up."""
         self._send(messages.Made(), self._backend.handles())
         self._announce_ready(is_new=True)
         incoming = select.poll()
@@ -150,7 +152,10 @@ class Cell:
         return max(_QUICKEST_LOOK, min(cost / _SHARE_OF_A_CORE, _SLOWEST_LOOK))
 
     def _keep_time(self, deadline: float) -> None:
-        """Work that waits for a stalled host may have finished, so at its deadline it is only frozen."""
+        """Enforce the deadline.
+
+        Work that waits for a stalled host may have finished, so it is only frozen.
+        """
         if self._freezer.is_frozen:
             if self._freezer.has_escaped():
                 self._stop("timeout")
@@ -174,7 +179,7 @@ class Cell:
             self._send(messages.Paused(deadline, self._last_unblocked))
 
     def _look_between_calls(self, last_pause: float) -> float:
-        """Processes that have not run have started nothing and taken nothing, so their clocks are enough."""
+        """Check an idle cell. Processes that have not run have taken nothing, so their clocks are enough."""
         if self._clocks and self._clocks == read_clocks(self._clocks):
             return min(last_pause * 2, _SLOWEST_IDLE_LOOK)
         self._reap()
@@ -235,7 +240,7 @@ class Cell:
         self._send(messages.Halted(*self._meter.figures, bool(worker), bool(copy), bool(earlier)))
 
     def _interrupt(self, deadline: float) -> None:
-        """As at a terminal, the processes that the step has started get the signal too."""
+        """Send the step SIGINT. As at a terminal, the processes that it has started get the signal too."""
         _, copy, earlier = self._sort_processes()
         for pid in set(self._backend.processes()) - {copy, *earlier}:
             interrupt(pid)
@@ -265,7 +270,7 @@ class Cell:
         return copy.pid
 
     def _start_afresh(self) -> None:
-        """What a stopped step has used must not stop the next one too."""
+        """Forget what a stopped step has used, which would otherwise stop the next one too."""
         self._meter.reset()
         self._begin_step()
         if self._backend.disk_usage(exactly=True)[1]:

@@ -22,14 +22,17 @@ _MOST_THREADS = 256
 
 
 class Refused(Exception):
-    """The policy does not allow a connection to `target`."""
+    """The error for a connection to `target` that the policy does not allow."""
 
     def __init__(self, target: str) -> None:
         self.target = target
 
 
 class CellBroker:
-    """Each level has its own kind. The template's has neither link nor proxy_link."""
+    """The base class of what answers one cell's system calls. Each level has a subclass.
+
+    The template has a broker too, whose `link` and `proxy_link` are None.
+    """
 
     def __init__(self, plan: CellPlan, link: Socket | None, proxy_link: Socket | None) -> None:
         self.plan = plan
@@ -44,7 +47,10 @@ class CellBroker:
         raise NotImplementedError
 
     def connect(self, call: Notification) -> None:
-        """May block. Raises the OSError that the caller should get, or `Refused`."""
+        """Make the caller's connection, which may block.
+
+        Raises the OSError that it should get, or `Refused`.
+        """
         raise NotImplementedError
 
     def broker(self, call: Notification, name: str) -> None:
@@ -52,7 +58,7 @@ class CellBroker:
         raise NotImplementedError
 
     def screen(self, call: Notification, name: str) -> None:
-        """`broker`, once the guard has heard of a call that writes."""
+        """Pass a call that writes to the `broker` method, once any guard has heard of it."""
         if self.guard:
             self.guard.screen(call, name, lambda: self.broker(call, name))
         else:
@@ -66,7 +72,7 @@ class CellBroker:
         self.in_a_thread(call, work)
 
     def in_a_thread(self, call: Notification, work: Callable[[], object]) -> None:
-        """For work that may block, and that answers the call unless it raises."""
+        """Run work that may block in a thread. The work answers the call unless it raises."""
 
         def run() -> None:
             try:

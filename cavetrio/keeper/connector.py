@@ -68,7 +68,7 @@ def connect(descriptor: int, address: bytes) -> None:
 
 
 def connect_to_file(descriptor: int, file: int) -> None:
-    """To the very socket file that has been examined."""
+    """Connect to the socket file that `file` holds, whatever its path leads to by now."""
     connect(descriptor, struct.pack("H", _socket.AF_UNIX) + b"/proc/self/fd/%d" % file)
 
 
@@ -79,7 +79,7 @@ def pack(host: str, port: int) -> bytes:
 
 
 def _connect_now(descriptor: int, address: bytes) -> None:
-    """Waits for the outcome, even on a socket that does not block."""
+    """Connect and wait for the outcome, even on a socket that does not block."""
     try:
         connect(descriptor, address)
     except BlockingIOError:

@@ -31,6 +31,8 @@ _LONG_STRETCH, _SHORT_STRETCH = 0.025, 0.0015
 
 
 class DiskGauge:
+    """A gauge of the bytes that one call has added to the host's folders."""
+
     def __init__(self, limit: int, folders: list[str], scratch: str | None, notes: int | None) -> None:
         """`scratch` is where the cell's own filesystem is mounted, whose files are counted elsewhere.
 
@@ -49,7 +51,7 @@ class DiskGauge:
         self._counts_pages = all(map(os.major, self._filesystems))
 
     def reset(self) -> None:
-        """Start on a new tree."""
+        """Start on a new process tree."""
         for folder, root in zip(self._folders, self._roots, strict=True):
             if not os.fstat(root).st_nlink and os.path.isdir(folder):  # scratch space is made anew
                 fresh = os.open(folder, os.O_PATH)
@@ -124,7 +126,7 @@ class DiskGauge:
         return self._unseen + _sum(grown) > allowance + self._credit.total
 
     def _measure_again(self, found: dict[Identity, tuple[str, int]]) -> dict[Identity, tuple[str, int]]:
-        """Those that are still there, as they are now."""
+        """Measure the files again, leaving out those that have gone."""
         still = {}
         for file, (path, _) in found.items():
             try:
@@ -177,7 +179,7 @@ class DiskGauge:
         return [place for place in places if (place + "/").startswith(own)]
 
     def _estimate_unseen(self, written: int) -> None:
-        """What older files gained before they were first seen is at most the least of three figures."""
+        """Bound what older files gained before they were first seen, by the least of three figures."""
         if late := self._baseline.seen_late - self._seen_late:
             self._seen_late += late
             self._unseen = max(self._unseen, min(self._unseen + late, written, self._disk_growth()))

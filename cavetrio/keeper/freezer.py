@@ -15,6 +15,8 @@ _SETTLING = 0.25  # seconds for a system call that is under way to end
 
 
 class Freezer:
+    """A switch that stops and continues all of a cell's processes."""
+
     def __init__(self, list_processes: Callable[[], list[int]]) -> None:
         self._list_processes = list_processes
         self._frozen_at: float | None = None

@@ -67,13 +67,13 @@ class Credit:
         self._for_changed = 0
 
     def add_unchanged(self, file: Identity, space: int) -> None:
-        """For a file that is as it was when the count began."""
+        """Credit a file that is as it was when the count began."""
         if file not in self.files:
             self.files[file] = space
             self.total += space
 
     def add_changed(self, file: Identity, not_its_own: int) -> None:
-        """For one that has come or changed since, and holds this much more than the call has ever written.
+        """Credit a new or changed file with what it holds beyond all that the call has written.
 
         Only the largest counts, since on some filesystems a call can copy a file without writing.
         """

@@ -41,9 +41,9 @@ _MOST_WRITERS = 1024  # that are remembered between sweeps
 
 
 class GuardLink:
-    """`apply` puts masks in force, and says whether each path was found. `cell` is the cell's own link.
+    """One cell's link to its guard: it reports writes, asks about guarded paths and takes masks.
 
-    `notes` is the pipe of `size_notes`, which must stay open until `close` has returned.
+    `apply` puts masks in force, and says whether each path was found. `cell` is the cell's own link.
     """
 
     def __init__(
@@ -146,12 +146,12 @@ class GuardLink:
         return "/." in path and any(map(path.__contains__, self._secret_words))
 
     def note_if_hidden(self, path: str) -> None:
-        """A process is about to read this real path."""
+        """Tell the guard if this real path, which a process is about to read, is hidden."""
         if self._hidden and nearest(path, self._hidden) and self._has_room():
             self._tell(messages.ReadRefused(path))
 
     def _has_room(self) -> bool:
-        """Most of the link's buffer is kept for the messages that cannot wait."""
+        """Whether to send a message that could wait. Most of the buffer is kept for those that cannot."""
         return not self._is_closed and bool(poll_one(self._link.fileno(), select.POLLOUT) & select.POLLOUT)
 
     def _tell(self, message: Message) -> bool:
@@ -229,7 +229,10 @@ class GuardLink:
             return not self._writers or bool(self._asked)
 
     def close(self) -> None:
-        """Once the cell's processes have gone, and before its own link is closed."""
+        """Close the link.
+
+        Call it once the cell's processes have gone, and before the cell's own is closed.
+        """
         with self._lock:
             self._is_closed = True
             self._notes.close()
@@ -238,7 +241,7 @@ class GuardLink:
 
 
 def _time_if_running(thread: int) -> int | None:
-    """Its time in user mode, which stands still in a system call. None if it has gone or is asleep."""
+    """A thread's ticks in user mode, which stand still in a system call. None if it is gone or asleep."""
     try:
         stat = ProcStat(f"/proc/{thread}/task/{thread}")
     except OSError:

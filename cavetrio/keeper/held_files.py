@@ -19,6 +19,8 @@ _ANONYMOUS = (b"/dev/zero", b"/SYSV")
 
 
 class HeldFiles:
+    """The files that some processes have open or mapped for writing, at one moment."""
+
     def __init__(self, tree: list[Process], ignored_device: int | None) -> None:
         self.files: dict[Identity, tuple[str, os.stat_result]] = {}  # with a path that leads to each
         self.places: set[str] = set()  # the folders of those files, and the working directories
@@ -57,7 +59,7 @@ class HeldFiles:
                     continue  # it has just been closed
 
     def _add_mapped(self, process: str) -> set[int]:
-        """Returns the inodes of those that have been removed."""
+        """Add the files that a process maps. Returns the inodes of those that have been removed."""
         removed = set()
         with open(process + "/maps", "rb") as maps:
             for line in maps:

@@ -47,7 +47,7 @@ def binds_of(blueprint: Blueprint, view: View) -> dict[str, BindMode]:
 
 
 def fingerprint(folders: Iterable[str]) -> list[object]:
-    """Changes with anything that is done to these folders, or to the names in them."""
+    """A value that changes with anything that is done to these folders, or to the names in them."""
     marks: list[object] = []
     for folder in folders:
         status = os.stat(folder)
@@ -75,7 +75,10 @@ def fork(link: Socket, job: Callable[[], object]) -> int:
 
 
 def fork_keeper(lifeline: Socket, control: int, job: Callable[[], object]) -> None:
-    """Returns when it has gone. It is killed if it does not leave once the supervisor has hung up."""
+    """Run `job` in a child, the keeper, and wait for it to exit.
+
+    It is killed if it does not leave once the supervisor has hung up.
+    """
     keeper = fork(lifeline, job)
     os.close(control)
     with Descriptor(open_pidfd(keeper)) as has_exited:

@@ -64,7 +64,7 @@ def _wait_for_any(*descriptors: int) -> list[int]:
 
 
 def _serve(level: IsolationLevel, blueprint: Blueprint, lifeline: Socket, host: int, control: int) -> None:
-    """Returns when the host or the template has gone."""
+    """Run the keeper's loop until the host or the template has gone."""
     ours, theirs = packet_pair()
     with ours:
         with theirs:

@@ -14,6 +14,8 @@ _LEEWAY = 1 / 8
 
 
 class MemoryGauge:
+    """A gauge of the memory that counts against one call's limit."""
+
     def __init__(self, limit: int, *, has_own_network: bool) -> None:
         self.peak = 0
         self.is_session = False
@@ -44,7 +46,7 @@ class MemoryGauge:
         return without_copy
 
     def _measure_all(self, live: list[Process], scratch_used: int) -> int:
-        """0 while it is far from mattering, since adding up shares walks every page table."""
+        """The memory in use, or 0 while it is far below the limit: adding up shares walks every page table."""
         buffered = self._buffers.measure(live)
         resident = buffered + sum(process.resident + process.page_tables for process in live)
         if unseen := self._unseen_shared(live, scratch_used, self._limit - resident):

@@ -23,6 +23,8 @@ _BLOCK = 512
 
 
 class Meter:
+    """One cell's account of what its call has used, against each limit."""
+
     def __init__(
         self, blueprint: Blueprint, plan: CellPlan, host_folders: list[str], size_notes: int | None
     ) -> None:
@@ -34,7 +36,7 @@ class Meter:
         self.reset()
 
     def reset(self) -> None:
-        """Start on a new tree."""
+        """Start on a new process tree."""
         self.cpu_seconds = 0.0
         self.memory = MemoryGauge(self._limits["memory"], has_own_network=self._has_own_network)
         self._cpu_before = 0.0
@@ -51,11 +53,11 @@ class Meter:
         self.memory.begin()
 
     def begin_step(self, pids: list[int]) -> None:
-        """Each step has its CPU time afresh."""
+        """Start counting a step's CPU time from zero."""
         self._cpu_before = self._measure_cpu(look_at(pids))
 
     def excuse_full_disk(self) -> None:
-        """After a rollback, until there is room again: it must not end the step that is to clear it."""
+        """Ignore a full disk until there is room again, so that a step after a rollback can clear it."""
         self._was_full = True
 
     def check(self, pids: list[int], scratch_used: int, scratch_is_full: bool) -> str | None:
@@ -83,7 +85,7 @@ class Meter:
         return self.cpu_seconds - self._cpu_before, self.memory.peak
 
     def add_orphan(self, usage: struct_rusage) -> None:
-        """One that has ended, and that no process of the tree was left to wait for."""
+        """Count a process that has ended with no process of the call left to wait for it."""
         self.orphans_seconds += usage.ru_utime + usage.ru_stime
         self._orphans_written += usage.ru_oublock * _BLOCK
 

@@ -14,7 +14,7 @@ from .level import CellDescriptors
 
 
 class CellBackend(Protocol):
-    """One cell's processes and scratch space."""
+    """One cell's processes and scratch space, as its isolation level provides them."""
 
     workspace: str  # the temporary one
     environment: dict[str, str]  # where it differs from the template's
@@ -28,7 +28,7 @@ class CellBackend(Protocol):
 
     def processes(self) -> list[int]: ...
     def kill(self, *, but: Collection[int] = ()) -> None:
-        """Returns when they have gone. Those that are spared may be left stopped."""
+        """Kill the cell's processes and wait until they have gone. Those in `but` may be left stopped."""
 
     def reap(self) -> list[tuple[int, int, struct_rusage]]: ...
     def disk_usage(self, *, exactly: bool) -> tuple[int, bool]: ...
@@ -40,15 +40,15 @@ class CellBackend(Protocol):
 
 
 class IsolationLevel(Protocol):
-    """Made in the keeper, before the template starts."""
+    """One level's way to confine the template and start cells. It is made before the template starts."""
 
     watched: dict[int, Callable[[], None]]  # descriptors for the keeper's loop, and what to do for each
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
-        """In the process that is to be the template. Returns its Landlock layer and its variables."""
+        """Prepare the process that is to be the template. Returns its Landlock layer and its variables."""
 
     def adopt_template(self, pid: int) -> None: ...
     def start_cell(self, order: OpenCell, links: CellDescriptors) -> int | None:
-        """Returns a descriptor that has been added to `watched`, if there is one."""
+        """Start a cell. Returns a descriptor that has been added to `watched`, if there is one."""
 
     def broker_of(self, call: Notification) -> CellBroker: ...

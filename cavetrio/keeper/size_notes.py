@@ -28,7 +28,7 @@ def open_pipe() -> tuple[int, int]:
 
 
 class Sender:
-    """The keeper's end, for one cell."""
+    """The keeper's end of one cell's pipe of size notes."""
 
     def __init__(self, pipe: int) -> None:
         self._pipe = pipe

@@ -13,6 +13,8 @@ _ANONYMOUS = b" /dev/zero (deleted)\n"
 
 
 class Process:
+    """One process's parent, CPU time and memory, as /proc showed them at one moment."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.folder = f"/proc/{pid}"
@@ -36,7 +38,7 @@ class Process:
         self.page_tables = KIB * proc_field(read_proc(self.folder + "/status"), b"VmPTE") if is_vast else 0
 
     def shares_memory(self, parent: Process) -> bool:
-        """True between a `vfork` and its `exec`."""
+        """Whether it runs in its parent's memory, as between a `vfork` and its `exec`."""
         try:
             return share_memory(self.pid, parent.pid)
         except OSError:
@@ -55,7 +57,7 @@ class Process:
         return KIB * private + self.page_tables, KIB * proc_field(shares, b"Pss_Shmem")
 
     def unshared_memory(self) -> int:
-        """What its end would free."""
+        """The bytes that would be freed if it ended."""
         try:
             shares = read_proc(self.folder + "/smaps_rollup")
         except OSError:

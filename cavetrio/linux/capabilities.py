@@ -34,7 +34,7 @@ def keep_across_exec(*kept: int) -> None:
 
 
 def give_up() -> None:
-    """Outside a user namespace, where only root has any."""
+    """Drop this process's capabilities outside a user namespace, where only root has any."""
     prctl.forbid_new_privileges()  # or root's next program would get them back
     drop_all()
 

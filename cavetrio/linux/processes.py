@@ -17,7 +17,7 @@ _CLOSE_ON_EXEC = 1
 
 
 class Descriptor(int):
-    """One that a `with` block closes. Given a path, it is an `O_PATH` descriptor of that."""
+    """A file descriptor that a `with` block closes. Given a path, it opens that with `O_PATH`."""
 
     def __new__(cls, source: int | str) -> Descriptor:
         return super().__new__(cls, os.open(source, os.O_PATH) if isinstance(source, str) else source)
@@ -155,7 +155,7 @@ def poll_one(descriptor: int, wanted: int, milliseconds: float | None = 0) -> in
 
 
 def wait_for_exit(pid: int) -> None:
-    """It need not be our child, and is not reaped."""
+    """Wait until a process has exited. It need not be our child, and is not reaped."""
     try:
         process = open_pidfd(pid)
     except OSError as error:
@@ -167,7 +167,7 @@ def wait_for_exit(pid: int) -> None:
 
 
 def fill_closed_streams() -> None:
-    """Otherwise the next descriptor that we open would be taken for stdin, stdout or stderr."""
+    """Fill any of descriptors 0 to 2 that is closed, or the next that we open would be taken for it."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)

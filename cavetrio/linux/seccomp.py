@@ -58,7 +58,7 @@ class Notification:
         self.texts: dict[int, str] = {}  # by address, those that have been read
 
     def check_waiting(self) -> None:
-        """Call after looking the thread up by number, which may since have gone to another."""
+        """Raise unless the call still waits. Use it after looking up the thread, whose id may be reused."""
         fcntl.ioctl(self._listener, _ID_VALID, struct.pack("Q", self._id))
 
     def answer(self, error: int = 0) -> None:

@@ -6,7 +6,7 @@ import _socket
 
 
 class Socket(_socket.socket):
-    """One that a `with` block closes."""
+    """A socket that a `with` block closes."""
 
     def __enter__(self) -> Socket:
         return self

@@ -22,7 +22,7 @@ _SECOND = 10**9
 
 
 class Status:
-    """What is at `path`, even if it is a symlink. With an empty path, the descriptor `folder` itself."""
+    """The status of what is at `path`, even a symlink. With an empty path, that of `folder` itself."""
 
     __slots__ = ("identity", "is_mount", "links", "mode", "modified", "owner", "size")
 
@@ -43,7 +43,7 @@ class Status:
 
 
 def status_of(path: str, folder: int = _HERE) -> Status | None:
-    """None if there is nothing at the path, or no way to it."""
+    """The status of a path, or None if there is nothing at it, or no way to it."""
     try:
         return Status(path, folder)
     except OSError:

@@ -68,7 +68,7 @@ class Masks(TypedDict):
 
 
 class View(TypedDict):
-    """What sets one cell's files apart from the plan's."""
+    """The folders that set one cell's files apart from the plan's."""
 
     workspace: tuple[str, BindMode] | None
     repository: str | None  # of a workspace that is a linked worktree or a submodule; it has the same mode
@@ -76,7 +76,7 @@ class View(TypedDict):
 
 
 class Program(TypedDict):
-    """What a template loads."""
+    """The description of what a template loads."""
 
     role: Role
     level: Level

@@ -26,7 +26,7 @@ def cut(sizes: Mapping[str, Any], data: memoryview) -> dict[str, Any]:
 
 
 def write(contents: Mapping[str, bytes]) -> Descriptor:
-    """To a file in memory."""
+    """Write the contents end to end to a file in memory."""
     with open(memory_file("bulk"), "wb") as file:
         for content in contents.values():
             file.write(content)

@@ -10,15 +10,15 @@ class Made(Message):
 
 
 class Renew(Message):
-    """Leave no trace of the last call."""
+    """An order to leave no trace of the last call."""
 
 
 class Ready(Message):
-    """The cell can take a worker, as it was before."""
+    """An answer: the cell can take a worker, with the ruleset and workspace that it had."""
 
 
 class Renewed(Ready):
-    """The cell can take a worker. With a new Landlock ruleset, and its temporary workspace."""
+    """An answer: the cell can take a worker. With a new Landlock ruleset, and its temporary workspace."""
 
     workspace: str
     variables: dict[str, str]
@@ -26,26 +26,26 @@ class Renewed(Ready):
 
 
 class Begin(Message):
-    """Work starts: hold it to its limits. The times are by `time.monotonic`."""
+    """An order to hold the work that starts to its limits. The times are by `time.monotonic`."""
 
     began: float
     deadline: float
 
 
 class Resume(Message):
-    """Go on until a new deadline."""
+    """An order to go on until a new deadline."""
 
     deadline: float
 
 
 class End(Message):
-    """Kill everything, with or without a last look at the limits."""
+    """An order to kill everything, with or without a last look at the limits."""
 
     measure: bool
 
 
 class Ended(Message):
-    """Nothing runs any more."""
+    """The answer to `End`: nothing runs any more."""
 
     cpu_seconds: float
     orphans_seconds: float  # the part that the worker's own figure lacks
@@ -53,45 +53,45 @@ class Ended(Message):
 
 
 class Share(Message):
-    """Let another cell use this one's scratch space and loopback."""
+    """An order to let another cell use this one's scratch space and loopback."""
 
 
 class Shared(Message):
-    """With the descriptors to pass on in `OpenCell`."""
+    """The answer to `Share`, with the descriptors to pass on in `OpenCell`."""
 
 
 # What a cell or its keeper says unasked.
 
 
 class Figures(Message):
-    """What the call or the step has used so far."""
+    """A report of what the call or the step has used so far."""
 
     cpu_seconds: float
     peak_memory: int
 
 
 class LimitPassed(Figures):
-    """The cell has had to kill everything, or to freeze a step."""
+    """A report that a limit made the cell kill everything, or freeze a step."""
 
     limit: str  # a key of `limits`
 
 
 class Paused(Message):
-    """The time was up while the work waited for a stalled host, so it has been frozen."""
+    """A report that the work is frozen, as its time was up while it waited for a stalled host."""
 
     deadline: float
     last_unblocked: float
 
 
 class Denied(Message):
-    """The keeper has refused a system call."""
+    """A report that the keeper has refused a system call."""
 
     kind: str
     target: str
 
 
 class CopyExited(Message):
-    """A restored copy has died. The template cannot tell, as it is not the parent."""
+    """A report that a restored copy has died. The template cannot tell, as it is not the copy's parent."""
 
     status: int
 
@@ -100,31 +100,31 @@ class CopyExited(Message):
 
 
 class Count(Message):
-    """The processes that are there now are not the next step's."""
+    """An order to note the processes that are there now, which are not the next step's."""
 
 
 class Counted(Message):
-    """They have been noted."""
+    """The answer to `Count`: the processes have been noted."""
 
 
 class Rest(Message):
-    """The step is over."""
+    """A notice that the step is over."""
 
 
 class Measure(Message):
-    """The step is over: take a last look at its limits."""
+    """An order to take a last look at the limits of a step that is over."""
 
 
 class Measured(Figures):
-    """The last look has been taken."""
+    """The answer to `Measure` or `Sweep`: the last look has been taken."""
 
 
 class Halt(Message):
-    """Freeze all but the sleeping copy."""
+    """An order to freeze all but the sleeping copy."""
 
 
 class Halted(Figures):
-    """All is frozen, and this is what there is to keep."""
+    """The answer to `Halt`: all is frozen, and this is what there is to keep."""
 
     has_worker: bool
     has_copy: bool
@@ -132,20 +132,20 @@ class Halted(Figures):
 
 
 class Interrupt(Message):
-    """Send the halted step SIGINT, and give it until the deadline to end."""
+    """An order to send the halted step SIGINT, and give it until the deadline to end."""
 
     deadline: float
 
 
 class Sweep(Message):
-    """The interrupted step is over: kill what it started. The answer is `Measured`."""
+    """An order to kill what the interrupted step started, now that it is over. The answer is `Measured`."""
 
 
 class RollBack(Message):
-    """Kill everything, or all but the sleeping copy."""
+    """An order to kill everything, or all but the sleeping copy."""
 
     spare_copy: bool
 
 
 class RolledBack(Figures):
-    """With the copy's pidfd, if one was spared."""
+    """The answer to `RollBack`, with the copy's pidfd if one was spared."""

@@ -217,7 +217,10 @@ def _bounded_int(digits: str) -> int:
 
 
 def _check_depth(data: bytes) -> None:
-    """Both parsers recurse on the C stack, which a raised recursion limit lets them overflow."""
+    """Refuse JSON that nests too deeply.
+
+    Both parsers recurse on the C stack, which a raised recursion limit lets them overflow.
+    """
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = data.translate(_STEPS, _NOT_STRUCTURE)  # quotes, and a signed byte for each bracket

@@ -23,11 +23,11 @@ _CHUNK = 1 << 16
 
 
 class BrokenFrame(ValueError):
-    """The bytes are not a frame."""
+    """The error for bytes that are not a frame."""
 
 
 class OversizedFrame(ValueError):
-    """Its text is the frame's size, in words."""
+    """The error for a frame that is too large. Its text is the frame's size, in words."""
 
 
 def frame(body: bytes) -> bytes:
@@ -53,7 +53,7 @@ def _containers(body: bytes | bytearray) -> int:
 
 
 class FrameReader:
-    """Splits what a worker sends into frames. Holds at most one frame, and one read more."""
+    """A parser that splits what a worker sends into frames. It holds at most one, and one read more."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -10,25 +10,25 @@ if TYPE_CHECKING:
 
 
 class Writing(Message):
-    """From the keeper, before the cell's first write in a while."""
+    """The keeper's notice, before the cell's first write in a while."""
 
 
 class Renaming(Message):
-    """From the keeper, before the first rename among those writes."""
+    """The keeper's notice, before the first rename since `Writing`."""
 
 
 class Quiet(Message):
-    """From the keeper, once all of those writes are over."""
+    """The keeper's notice that all the writes since `Writing` are over."""
 
 
 class ReadRefused(Message):
-    """From the keeper: a process has tried to read a hidden file."""
+    """The keeper's notice that a process has tried to read a hidden file."""
 
     path: str
 
 
 class Question(Message):
-    """From the keeper, before a write that may concern a guarded path. The system call waits for `Answer`."""
+    """The keeper's question about a write that may concern a guarded path. The write waits for `Answer`."""
 
     number: int
     verb: Verb
@@ -37,35 +37,35 @@ class Question(Message):
 
 
 class Answer(Message):
-    """From the guard: the errno that the system call is to get, 0 if it is done, or None to let it go on."""
+    """The guard's answer: the errno for the system call, 0 if it is done, or None to let it go on."""
 
     number: int
     error: int | None
 
 
 class NewMasks(Message):
-    """From the guard, which then waits for `Applied`."""
+    """The guard's order to put these masks in force. It then waits for `Applied`."""
 
     number: int
     masks: Masks
 
 
 class Applied(Message):
-    """From the keeper: those masks are in force."""
+    """The keeper's answer to `NewMasks`: they are in force."""
 
     number: int
     has_landed: bool  # each path was where it was said to be
 
 
 class Hide(Message):
-    """From the guard: a few masks, ahead of the next `NewMasks`. There is no answer."""
+    """The guard's order to add a few masks, ahead of the next `NewMasks`. There is no answer."""
 
     masks: Masks
 
 
 class CheckWriters(Message):
-    """From the guard: say `Quiet` now, if that is true."""
+    """The guard's order to say `Quiet` now, if that is true."""
 
 
 class WritersChecked(Message):
-    """From the keeper, after any such `Quiet`."""
+    """The keeper's answer to `CheckWriters`, after any `Quiet`."""

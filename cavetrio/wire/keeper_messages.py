@@ -10,14 +10,17 @@ if TYPE_CHECKING:
 
 
 class StartTemplate(Message):
-    """To the keeper, once. With the template's control socket, the files, and any user namespace to join."""
+    """The keeper's first order. With the template's control socket, the files, and any user namespace."""
 
     blueprint: Blueprint
     view: View
 
 
 class OpenCell(Message):
-    """To the keeper. With the links to the cell, the proxy and any guard, and what another has shared."""
+    """An order to the keeper to start a cell.
+
+    With the links to the cell, the proxy and any guard, and what another cell has shared.
+    """
 
     plan: CellPlan
     view: View
@@ -25,41 +28,41 @@ class OpenCell(Message):
 
 
 class SetupFailed(Message):
-    """From the keeper or a cell, as it exits."""
+    """A report of the error that makes the keeper or a cell exit."""
 
     cause: str
     errno: int | None
 
 
 class KeeperKilled(Message):
-    """From the keeper's parent."""
+    """A report from the keeper's parent that a signal has ended the keeper."""
 
 
 class TemplateExited(Message):
-    """From the keeper, which then exits too."""
+    """The keeper's report that the template has exited. The keeper then exits too."""
 
     status: int
 
 
 class Observed(Message):
-    """From the keeper, for `cavetrio learn`: something that a call has done for the first time."""
+    """The keeper's report, for `cavetrio learn`, of something that a call has done for the first time."""
 
     verb: str
     target: str
 
 
 class TemplateConfined(Message):
-    """From the template to the keeper, before its interpreter starts. With the seccomp listener."""
+    """The template's report to the keeper, before its interpreter starts. With the seccomp listener."""
 
 
 class LoadProgram(Message):
-    """To the template, once. With a file of the compiled sources."""
+    """The template's first order: what to load. With a file of the compiled sources."""
 
     program: Program
 
 
 class ForkWorker(Message):
-    """To the template. With the worker's descriptors, and what it takes to join its cell."""
+    """An order to the template to fork. With the worker's descriptors, and those to join its cell by."""
 
     workspace: str
     variables: dict[str, str]  # where the cell's differ from the template's

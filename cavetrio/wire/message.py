@@ -40,6 +40,6 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    """`marshal` is not safe against hostile data, so the sender must be trusted."""
+    """Read a message from a trusted sender. `marshal` is not safe against hostile data."""
     name, fields = marshal.loads(data)
     return _KINDS[name](**fields)

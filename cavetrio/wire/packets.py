@@ -35,7 +35,7 @@ def send_bytes(
 
 
 def receive_bytes(link: socket, size: int = _LARGEST_INLINE) -> tuple[bytes, list[int]]:
-    """Raises EOFError once the other end has closed."""
+    """Receive one packet and its descriptors. Raises EOFError once the other end has closed."""
     try:
         data, extras, flags, _ = link.recvmsg(size, _ROOM_FOR_DESCRIPTORS, MSG_CMSG_CLOEXEC)
     except ConnectionResetError:

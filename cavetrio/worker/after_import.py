@@ -16,6 +16,8 @@ def after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
 
 
 class _AfterImport:
+    """An import finder that adjusts a module as soon as it has loaded."""
+
     def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._hook = hook

@@ -63,10 +63,7 @@ def progress(done: float | str | None = None, total: float | None = None, messag
 
 
 class _HostCaller:
-    """`cavetrio.host.name(...)` calls the function that the host passed in `host_functions`.
-
-    If that fails, it raises `ToolError`.
-    """
+    """The type of `cavetrio.host`, whose attributes call the host's `host_functions`."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):

@@ -19,6 +19,8 @@ _FIRST_READ = 4096
 
 
 class Channel:
+    """The worker's connection to the supervisor, for requests and frames."""
+
     current: Channel | None = None  # for `cavetrio.progress` and `cavetrio.host`
 
     def __init__(self) -> None:
@@ -30,7 +32,10 @@ class Channel:
         Channel.current = self
 
     def reopen(self) -> Channel:
-        """In a restored copy of a session, whose descriptor 3 is new. It holds `asking`, as this one did."""
+        """Make the channel of a restored copy, whose descriptor 3 is new.
+
+        It holds `asking`, as this one did.
+        """
         self._socket.detach()
         channel = Channel()
         channel.asking.acquire()

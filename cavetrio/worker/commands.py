@@ -40,7 +40,7 @@ def serve(order: ForkWorker) -> NoReturn:
 
 
 def _rehearse(channel: Channel, environment: EncodedVariables) -> None:
-    """A new process pays a fault for each page that it first touches. Better now than during the call."""
+    """Touch the pages that starting a command takes, so that their faults come before the call."""
     channel.rehearse()
     _find(b"/", b"")
     try:
@@ -101,7 +101,7 @@ def _find(name: bytes, search_path: bytes) -> bytes | None:
 def _start(
     program: bytes, environment: EncodedVariables, request: dict[str, Any], descriptors: list[int]
 ) -> int:
-    """The one descriptor, if there is any, is stdin."""
+    """Start the command. The one descriptor, if there is any, is its stdin."""
     moves = [(os.POSIX_SPAWN_DUP2, stdin, 0) for stdin in descriptors]
     if request.get("merge_output"):
         moves.append((os.POSIX_SPAWN_DUP2, 2, 1))
@@ -121,9 +121,9 @@ def _start(
 def _start_on_terminal(
     program: bytes, environment: EncodedVariables, request: dict[str, Any], descriptors: list[int]
 ) -> int:
-    """A terminal of the cell's own, so that what is typed into it never reaches the host's.
+    """Start the command on a terminal of the cell's own, so that its input never reaches the host's.
 
-    The one descriptor is a socket to send its other end on.
+    The one descriptor is a socket to send the terminal's other end on.
     """
     master, slave = os.openpty()
     link = socket(fileno=descriptors.pop())

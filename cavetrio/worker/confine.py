@@ -11,7 +11,10 @@ from ..wire.frames import CHANNEL
 
 
 class WorkerConfinement:
-    """Made in the template once the libraries are loaded. The big seccomp filter is inherited from there."""
+    """The steps by which a new worker confines itself.
+
+    It is made in the template once the libraries are loaded. The big seccomp filter is inherited from there.
+    """
 
     def __init__(self, worker_filter: bytes, *, has_namespaces: bool) -> None:
         self._join = namespaces.join if has_namespaces else _register
@@ -47,7 +50,7 @@ class WorkerConfinement:
 
 
 def _register(token: int) -> None:
-    """The keeper answers this call itself, and marks us as that cell's."""
+    """Join the cell that `token` stands for. The keeper answers this call itself, and marks us."""
     syscall("mq_notify", token, 0)
 
 

@@ -58,6 +58,8 @@ def needs_pydantic(item: Any) -> bool:
 
 
 class Constrained(Shape):
+    """A shape with the description, bounds, lengths or pattern that `Annotated` adds to it."""
+
     def __init__(self, inner: Shape, metadata: list[Any], enforce: bool) -> None:
         self.inner = inner
         self.enforce = enforce

@@ -29,7 +29,7 @@ _PYPLOT = "matplotlib.pyplot"
 
 
 class Displays:
-    """Gathers what `display` and `pyplot.show` are given, as a notebook would show it."""
+    """A collector of what `display` and `pyplot.show` are given, as a notebook would show it."""
 
     def __init__(self) -> None:
         self._bundles: list[dict[str, Any]] = []
@@ -38,7 +38,7 @@ class Displays:
         after_import(_PYPLOT, self._take_over_show)
 
     def take(self, value: Any) -> list[dict[str, Any]]:
-        """Those of a step that has ended with this value."""
+        """Take the displays of a step that has ended with this value."""
         if type(value) not in _PLAIN and (rich := _rich_forms(value)):
             self._add(value, rich)
         self._show_figures()
@@ -59,7 +59,7 @@ class Displays:
                     self._add(figure, rich)
 
     def _take_over_show(self, pyplot: ModuleType) -> None:
-        """With no screen it would do nothing, and the next plot would be drawn over this one."""
+        """Replace `pyplot.show`, which with no screen would leave the next plot to be drawn over this one."""
 
         def show(*_: object, **__: object) -> None:
             self._show_figures()
@@ -68,7 +68,7 @@ class Displays:
 
 
 def _rich_forms(value: Any) -> dict[str, str]:
-    """Images are in base64, as in Jupyter."""
+    """A value's rich forms, by MIME type. Images are in base64, as in Jupyter."""
     if issubclass(type(value), getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
         return _draw(value)
     forms = {}

@@ -54,10 +54,12 @@ _READ_AGAIN = {"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "PWD", "LANGU
 
 
 class _CannotApply(Exception):
-    pass
+    """The error for a variable that can no longer take effect. Its text says why."""
 
 
 class EnvironmentVariables:
+    """A record of the variables that the template has read, against which a request's are checked."""
+
     def __init__(self) -> None:
         self._readers: dict[str, str] = {}  # by variable, a module that read it while the template loaded
         self._native_code: dict[
@@ -65,7 +67,7 @@ class EnvironmentVariables:
         ] = {}  # paths, by the first word of a package's or library's name
 
     def note_native_code(self) -> None:
-        """Once the template has loaded. Nothing shows which variables such code has read."""
+        """Note the native code that the template has loaded. Nothing shows which variables it has read."""
         for name, module in list(sys.modules.items()):
             path = vars(module).get("__file__") if type(module) is ModuleType else None  # not a lazy one
             if str(path).endswith(".so") and name.partition(".")[0] not in sys.stdlib_module_names:
@@ -101,7 +103,7 @@ class EnvironmentVariables:
             kind.__getitem__, kind.__iter__ = look_up, list_names
 
     def apply(self, request: dict[str, Any]) -> bytes | None:
-        """Returns a refusal if one of the request's variables can no longer take effect."""
+        """Set the request's variables. Returns a refusal if one can no longer take effect."""
         if not request["env"]:
             return None
         changed = {name: value for name, value in request["env"].items() if os.environ.get(name) != value}
@@ -147,7 +149,7 @@ def _mentions(path: str, name: str) -> bool:
 
 
 def _set_locale(_: str) -> None:
-    """As Python does at its start, where it also takes a plain or a missing locale for UTF-8."""
+    """Set the locale as Python does at its start, taking a plain or a missing one for UTF-8."""
     before = _locale.setlocale(_locale.LC_CTYPE)
     try:
         if _locale.setlocale(_locale.LC_CTYPE, "") in ("C", "POSIX"):
@@ -164,7 +166,7 @@ def _set_utf8_mode(value: str) -> None:
 
 
 def _set_up_streams(_: str) -> None:
-    """In place, as libraries hold these objects."""
+    """Reconfigure the standard streams in place, as libraries hold these objects."""
     encoding, _, errors = os.environ.get("PYTHONIOENCODING", "").partition(":")
     is_unbuffered = bool(os.environ.get("PYTHONUNBUFFERED"))
     try:

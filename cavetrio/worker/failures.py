@@ -42,7 +42,7 @@ def _is_plumbing(frame: traceback.FrameSummary) -> bool:
 
 
 def _attempt(read: Any, otherwise: Any) -> Any:
-    """The exception's own methods are the user's code, and may raise."""
+    """Return `read()`, or `otherwise` if it raises: an exception's own methods are the user's code."""
     try:
         return read()
     except BaseException:

@@ -46,7 +46,7 @@ _FORMATS = (
 
 
 class Compiler:
-    """Makes the shapes of one signature. Raises TypeError for a hint that JSON cannot fill."""
+    """The compiler of one signature's hints to shapes. It raises TypeError for one that JSON cannot fill."""
 
     def __init__(self, namespace: dict[str, Any], output: bool = False) -> None:
         self.namespace = namespace
@@ -182,7 +182,7 @@ class Compiler:
                 self.variables[variable] = self.compile(variable.__default__)
 
     def _enter_ancestor(self, cls: type, ancestor: type) -> None:
-        """In `class Counts(Page[int])`, the fields that come from Page hold integers."""
+        """Read hints as in an ancestor's body: in `class Counts(Page[int])`, Page's `T` is `int`."""
         while cls is not ancestor:
             cls, arguments = next(each for each in bases_of(cls) if ancestor in lineage(each[0]))
             self._enter(cls, [self.compile(one) for one in written_arguments(cls, arguments)])

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def apply_inputs(request: dict[str, Any], workspace: str) -> bytes | None:
-    """Returns a refusal if a file cannot be written."""
+    """Write the request's files. Returns a refusal if one cannot be written."""
     for name, content in request.pop("files").items():
         try:
             _write(workspace, name, content)

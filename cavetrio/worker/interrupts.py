@@ -16,7 +16,10 @@ _FRAGILE = ("multiprocessing.synchronize", "multiprocessing.popen_fork")
 
 
 class Interrupts:
-    """SIGINT raises KeyboardInterrupt only inside a step. One that comes just before it waits for it."""
+    """A session's SIGINT handler, which raises KeyboardInterrupt only inside a step.
+
+    A signal that comes just before a step is held until the step starts.
+    """
 
     def __init__(self) -> None:
         self.has_come = False
@@ -34,7 +37,7 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def prepare(self) -> None:
-        """Ahead of each step."""
+        """Get ready for the next step."""
         self.has_come, self._owner = False, os.getpid()
         self._earlier_threads = python_threads()
         _signal.siginterrupt(_signal.SIGINT, True)  # a library, such as polars, may have had waits restart
@@ -55,6 +58,8 @@ class Interrupts:
         reached = set()
 
         class Stop(SystemExit):
+            """The exception that ends one of an interrupted step's threads."""
+
             def __init__(self) -> None:
                 reached.add(_thread.get_ident())
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Libraries:
+    """The modules that the template imports, and the state in them that each worker must renew."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self.entry = program["entry"]
@@ -36,7 +38,7 @@ class Libraries:
         self._pools: list[Any] | None = None
 
     def load(self) -> bytes | None:
-        """Returns a report if a module of `sources.preload` fails."""
+        """Import the libraries. Returns a report if a module of `sources.preload` fails."""
         with self.environment.watching():
             if failure := self._import():
                 return failure
@@ -77,7 +79,7 @@ class Libraries:
         self._reseed()
 
     def _reseed(self) -> None:
-        """A generator that was made before the fork would give every call the same numbers."""
+        """Reseed the random generators, which would otherwise give every call the same numbers."""
         for generator in self._generators:
             if hasattr(generator, "seed"):
                 generator.seed()
@@ -101,16 +103,21 @@ def _find_generators() -> list[Any]:
 
 
 def _serve_compiled_sources(compiled: dict[str, bytes]) -> None:
-    """Imports use the code that was staged, even where a grant shows a file that has changed since."""
+    """Make imports use the staged code, even where a grant shows a file that has changed since."""
     code: dict[str, CodeType] = {path: marshal.loads(data) for path, data in compiled.items()}
     folders = _folders_above(code)
 
     class StagedLoader(machinery.SourceFileLoader):
+        """An import loader that returns a module's staged code."""
+
         def get_code(self, fullname: str) -> CodeType | None:
             return code.get(self.path) or super().get_code(fullname)
 
     class StagedFinder(machinery.FileFinder):
-        """Goes by what was staged. Without namespaces, `stat` describes the host's files instead."""
+        """An import finder that goes by what was staged.
+
+        Without namespaces, `stat` would describe the host's files instead.
+        """
 
         def find_spec(self, fullname: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
             stem = f"{self.path}/{fullname.rpartition('.')[2]}"

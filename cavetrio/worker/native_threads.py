@@ -19,12 +19,12 @@ _OMP_PAUSE_SOFT = 1
 
 
 def thread_ids() -> list[str]:
-    """All but the main thread's."""
+    """The ids of this process's threads, but for the main one."""
     return os.listdir("/proc/self/task")[1:]
 
 
 def native_threads() -> dict[str, str]:
-    """The name of each, by its id."""
+    """The name of each native thread, by its id."""
     threads = thread_ids()
     if len(threads) <= _thread._count():
         return {}

@@ -17,7 +17,7 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def open_descriptors() -> dict[int, os.stat_result]:
-    """All but the standard streams and the channel."""
+    """The status of each open descriptor, but for the standard streams and the channel."""
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > CHANNEL:
@@ -29,7 +29,10 @@ def open_descriptors() -> dict[int, os.stat_result]:
 
 
 class OpenFiles:
-    """Finding the objects means walking the heap, so they are remembered while the same files stay open."""
+    """A cache of a session's open file objects.
+
+    Finding them means walking the heap, so they are remembered while the same files stay open.
+    """
 
     def __init__(self) -> None:
         self._own_count = _count_descriptors()
@@ -60,7 +63,7 @@ class OpenFiles:
 
 
 def _count_descriptors() -> int:
-    """Much quicker than listing them. It is 0 before Linux 6.2."""
+    """Count the open descriptors, which is much quicker than listing them. It is 0 before Linux 6.2."""
     return os.stat("/proc/self/fd").st_size
 
 

@@ -30,13 +30,13 @@ def _kinds() -> tuple[Any, ...]:
 
 
 def find_pools() -> list[Any]:
-    """Single child processes too, and the work that executors' threads have been given."""
+    """Find the pools, single child processes, and the work that executors' threads have been given."""
     kinds = _kinds()
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)] if any(kinds) else []
 
 
 def restart_after_fork(pools: Collection[Any], exit_codes: Mapping[int, int]) -> None:
-    """In a process that has none of its parent's threads and children. `exit_codes` are by pid."""
+    """Restart pools in a fork, which lacks its parent's threads and children. `exit_codes` are by pid."""
     if process := sys.modules.get("multiprocessing.process"):
         process._children.clear()
     for name in _LOKY:
@@ -63,7 +63,7 @@ def restart_after_fork(pools: Collection[Any], exit_codes: Mapping[int, int]) ->
 
 
 def restart_after_interrupt(stopped: Collection[Any]) -> None:
-    """Those that depended on the `stopped` threads, or on a process that was killed with the step."""
+    """Restart the pools that depended on the `stopped` threads, or on a process killed with the step."""
     for name in _LOKY:
         loky = sys.modules.get(f"{name}.reusable_executor")
         if loky and getattr(loky._executor, "_executor_manager_thread", None) in stopped:
@@ -113,7 +113,7 @@ def _restart_pool(pool: Any) -> None:
 
 
 def _forget_helpers(*, all_are_gone: bool) -> None:
-    """The libraries' own processes, so that they are started again without a warning."""
+    """Forget the libraries' helper processes, so that they are started again without a warning."""
     for name in _TRACKERS:
         tracker: Any = getattr(sys.modules.get(name), "_resource_tracker", None)
         if tracker and tracker._fd is not None and (all_are_gone or not tracker._check_alive()):

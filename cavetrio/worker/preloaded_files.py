@@ -16,10 +16,12 @@ from .stale_files import is_locked
 
 
 class FileLeftOpen(Exception):
-    pass
+    """The error for a preloaded module that leaves open what no worker could open again."""
 
 
 class _File(NamedTuple):
+    """An open file, as far as it takes to open it again."""
+
     path: str
     flags: int
     position: int
@@ -27,6 +29,8 @@ class _File(NamedTuple):
 
 
 class PreloadedFiles:
+    """A record of the files that are open in the template, by descriptor."""
+
     def __init__(self) -> None:
         self._seen = set(open_descriptors())
         self._files: dict[int, _File] = {}
@@ -50,7 +54,7 @@ class PreloadedFiles:
         self._seen = descriptors.keys() - self._files.keys()
 
     def reopen(self) -> None:
-        """In a worker, once it is confined. A file that has been removed or replaced stays unusable."""
+        """Open the files again in a confined worker. One that has been removed or replaced stays unusable."""
         for descriptor, (path, flags, position, inode) in self._files.items():
             with suppress(OSError), Descriptor(os.open(path, flags)) as file:
                 if os.fstat(file).st_ino != inode:

@@ -17,11 +17,14 @@ _SAFE_TO_FORK = ("pyarrow", "duckdb")
 
 
 class ThreadPoolStarted(Exception):
-    pass
+    """The error for a preloaded module that starts threads which a fork would wait for."""
 
 
 def preload(name: str, staged: Collection[str]) -> None:
-    """Threads that a library starts as it is imported are idle. Those that its use starts are depended on."""
+    """Import a module, and refuse it if it leaves threads that a fork would need.
+
+    Threads that a library starts as it is imported are idle. Those that its use starts are depended on.
+    """
     idle = set(thread_ids())
     with _noting_threads_of_imports(idle, staged):
         importlib.import_module(name)

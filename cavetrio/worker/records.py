@@ -35,6 +35,8 @@ QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
 class Field(NamedTuple):
+    """One parameter or attribute of a record, before its hint is compiled."""
+
     key: str  # in JSON
     name: str  # for the constructor
     hint: Any
@@ -48,7 +50,7 @@ class Field(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a class declares, before its hints are compiled."""
+    """The fields that a class declares, before their hints are compiled."""
 
     fields: list[Field]
     build: Callable[[dict[str, Any]], Any]
@@ -58,6 +60,8 @@ class Layout(NamedTuple):
 
 
 class Record(Shape):
+    """The shape of a JSON object with named fields."""
+
     expected = "object"
     takes = frozenset({dict})
     keeps = frozenset()
@@ -218,7 +222,7 @@ def _typed_dict(cls: Any) -> Layout:
 
 
 def _qualifiers(hint: Any) -> Iterator[str]:
-    """They nest in any order, among themselves and with `Annotated`."""
+    """The names of a hint's qualifiers, which nest in any order, also with `Annotated`."""
     while (origin := get_origin(hint)) is Annotated or getattr(origin, "_name", None) in QUALIFIERS:
         yield getattr(origin, "_name", "")
         hint = get_args(hint)[0]
@@ -233,7 +237,7 @@ def _named_tuple(cls: Any) -> Layout:
 
 
 class ReadByPydantic:
-    """Marks a field with a validator that wants the value as it was sent."""
+    """A marker for a field whose validator wants the value as it was sent."""
 
 
 def _pydantic(cls: Any) -> Layout:

@@ -13,7 +13,10 @@ from .channel import Channel
 
 
 def rehearse_libraries(channel: Channel) -> None:
-    """Before the user's modules run, which could otherwise notice. It stops when the request comes."""
+    """Exercise the loaded libraries until the request comes.
+
+    Call it before the user's modules run, which could otherwise notice.
+    """
     if pandas := sys.modules.get("pandas"):
         # With another version of the library, the call may be slower, but must be no different.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
@@ -23,7 +26,7 @@ def rehearse_libraries(channel: Channel) -> None:
 
 
 def _pandas(pandas: Any) -> Iterator[object]:
-    """Its first use takes a thousand faults, most of them in a core that all its operations share."""
+    """Exercise pandas, whose first use takes a thousand faults, mostly in code that all operations share."""
     yield None
     yield (frame := pandas.DataFrame({"name": ["a", "b", "a"], "count": [3, 1, 2], "share": [0.5, 1.5, 2.5]}))
     yield frame[frame["count"] > 1].to_dict("records")

@@ -38,7 +38,7 @@ def subschemas(schema: Any) -> Iterator[Schema]:
 
 
 def _give_items(schema: Schema) -> None:
-    """VS Code and OpenAI refuse an array with no `items`.
+    """Give an array's schema `items`, without which VS Code and OpenAI refuse it.
 
     Draft 7 has no `prefixItems` and holds every place of a tuple to `items`, so that must allow them all.
     """

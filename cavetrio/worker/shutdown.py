@@ -16,7 +16,7 @@ _BUILT_IN = (io.BufferedWriter, io.BufferedRandom, io.BufferedReader, io.FileIO)
 
 
 def forget_template_hooks() -> None:
-    """They would tidy up what every worker shares."""
+    """Drop the template's exit hooks, which would tidy up what every worker shares."""
     atexit._clear()
     # These two register their hook only once, and the template may have been that once.
     if logging := sys.modules.get("logging"):
@@ -51,7 +51,7 @@ def finish_writing() -> None:
 
 
 def open_files() -> list[Any]:
-    """The template's objects are frozen, so this sees only what the worker has made."""
+    """Find the file objects that the worker has made. The template's are frozen, and so not seen."""
     objects = gc.get_objects()
     writers = (_IOBase, loaded_class("zipfile", "ZipFile"), loaded_class("shelve", "Shelf"))
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, writers)}
@@ -59,7 +59,10 @@ def open_files() -> list[Any]:
 
 
 def _depth(file: object) -> int:
-    """Outermost first: text, such as gzip, which write a trailer as they close, archives, then buffers."""
+    """A key that sorts files outermost first.
+
+    That is text, then those that write a trailer as they close (such as gzip), archives, and buffers.
+    """
     if isinstance(file, _BUILT_IN):
         return 3
     return 0 if type(file) is io.TextIOWrapper else 1 if isinstance(file, _IOBase) else 2

@@ -20,9 +20,9 @@ __all__ = ["InvalidParameters", "Signature"]
 
 
 class Signature:
-    """Hints are read on first use, so they may name classes that the module defines further down.
+    """A function's parameters, which it describes and binds as JSON.
 
-    `describe` and `bind` raise TypeError if they cannot be served.
+    Hints are read on first use, so they may name classes that the module defines further down.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -28,6 +28,8 @@ _REPORT = b'{"type":"saved","steps":%d,"obstacle":"%b","children":%d,"closed":%d
 
 
 class Snapshot:
+    """A session's saved state: a fork of the worker that sleeps until a rollback wakes it."""
+
     def __init__(self, rescue: socket) -> None:
         self._rescue = rescue
         self._copy = 0
@@ -47,7 +49,7 @@ class Snapshot:
         return _REPORT % (steps, self._obstacle.encode(), self._has_children, *losses)
 
     def replace(self) -> bool:
-        """Returns False here, and True in the copy if it is ever woken."""
+        """Fork a new copy in place of the last. Returns False here, and True in the copy if it is woken."""
         self._discard()  # first: where subprocesses are not allowed, only a lone process may fork
         self._has_children, exit_codes = _look_at_children()
         threads = native_threads()
@@ -85,7 +87,7 @@ class Snapshot:
         return True
 
     def _pipes_among(self, descriptors: dict[int, os.stat_result]) -> list[int]:
-        """Connections too."""
+        """Those of the descriptors that are pipes or connections."""
         return [
             descriptor
             for descriptor, status in descriptors.items()
@@ -188,7 +190,7 @@ def _hang_up(pipes: list[int]) -> int:
 
 
 def _wakes_a_loop(descriptor: int) -> bool:
-    """An event loop's own pair of sockets has no addresses, and never blocks."""
+    """Whether this is one of an event loop's own sockets, which have no addresses and never block."""
     try:
         if os.get_blocking(descriptor):
             return False
@@ -220,7 +222,7 @@ def _look_at_children() -> tuple[bool, dict[int, int]]:
 
 
 def _free_stream_locks() -> None:
-    """A thread that the fork left behind may have held one."""
+    """Free the standard streams' locks, which a thread that the fork left behind may have held."""
     for stream in (sys.__stdout__, sys.__stderr__):
         with suppress(AttributeError, ValueError):
             if isinstance(buffer := stream.buffer, io.BufferedWriter):  # type: ignore[union-attr]

@@ -37,10 +37,12 @@ _HAS_FINE_STAMPS = tuple(map(int, os.uname().release.replace("-", ".").split("."
 
 
 class CannotResume(Exception):
-    """A library that we cannot reset has state that rests on a stale file."""
+    """The error for a library that we cannot reset, and whose state rests on a stale file."""
 
 
 class _Mapping(NamedTuple):
+    """A range of memory that is mapped to a file."""
+
     start: int
     size: int
     offset: int
@@ -80,7 +82,7 @@ class WrittenFiles:
         return paths
 
     def _outdated_indexes(self) -> list[Any]:
-        """`dbm.dumb`, and so perhaps `shelve`, keeps no file open but holds its index in memory."""
+        """Find the outdated indexes of `dbm.dumb` (and so `shelve`), which holds them only in memory."""
         kind = loaded_class("dbm.dumb", "_Database")
         databases = [each for each in _instances(kind) if each._index is not None and not each._readonly]
         return [each for each in databases if self._has_changed(each._datfile, each._dirfile)]
@@ -92,7 +94,10 @@ class WrittenFiles:
             return True
 
     def close_stale(self) -> list[str]:
-        """In the copy, as it takes over. Nothing is written or removed. Returns the files' paths."""
+        """Close the stale files as the copy takes over, and return their paths.
+
+        Nothing is written or removed.
+        """
         mappings, indexes = _writable_mappings(), self._outdated_indexes()
         files = self._changed()
         for descriptor in _resume_appending(files.keys() - self._locked):
@@ -117,7 +122,7 @@ class WrittenFiles:
 
 
 def _resume_appending(descriptors: Collection[int]) -> set[int]:
-    """Returns those that are text files open for appending, whose buffers it empties.
+    """Empty the buffers of the text files that are open for appending, and return their descriptors.
 
     What was in a buffer at the fork was the killed worker's to write. A binary file may be a compressor's.
     """
@@ -161,7 +166,7 @@ def _close(stale: dict[int, str], mappings: list[_Mapping], paths: set[str], loc
 
 
 def _occupy(descriptors: Collection[int], dead: int) -> None:
-    """Whoever still has one of these numbers must not reach the next file that is opened."""
+    """Put `dead` at these numbers, so that whoever still has one cannot reach the next file opened."""
     for descriptor in descriptors:
         os.dup2(dead, descriptor, inheritable=False)
 
@@ -264,7 +269,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def is_locked(descriptor: int) -> bool:
-    """Asked on behalf of the open file, so that the process's own record locks count as another's."""
+    """Whether the file is locked. This process's own record locks count too."""
     try:
         answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _WHOLE_FILE)
     except OSError:
@@ -277,7 +282,7 @@ def _holds_flock(descriptor: int) -> bool:
 
 
 def _writable_mappings() -> list[_Mapping]:
-    """The shared ones, of files that have a name."""
+    """The shared, writable mappings of files that have a name."""
     found = []
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         for line in maps:

@@ -26,6 +26,8 @@ _Show = Callable[[Any], list[dict[str, Any]]]
 
 
 class StepRunner:
+    """The runner of a session's steps, which keeps their variables and their event loop."""
+
     def __init__(self, interrupts: Interrupts) -> None:
         self._interrupts = interrupts
         self.has_ignored_interrupt = False  # the last step ran to its end in spite of one
@@ -40,7 +42,7 @@ class StepRunner:
         after_import("multiprocessing.context", _fork_by_default)
 
     def run(self, source: str, room: int) -> bytes:
-        """The reply, in at most `room` bytes."""
+        """Run one step, and return its reply in at most `room` bytes."""
         self._count += 1
         self.has_ignored_interrupt = False
         try:
@@ -53,7 +55,7 @@ class StepRunner:
         return reply
 
     def cancel_tasks(self) -> None:
-        """Those of an interrupted step, which would otherwise go on when a later one awaits."""
+        """Cancel an interrupted step's tasks, which would otherwise go on when a later step awaits."""
         if tasks := self._tasks() - self._earlier_tasks:
             for task in tasks:
                 task.cancel()
@@ -63,7 +65,7 @@ class StepRunner:
         return sys.modules["asyncio"].all_tasks(self._loop) if self._loop else set()
 
     def rehearse(self) -> None:
-        """Ahead of each step, take its path, and leave no trace."""
+        """Touch the pages that a step takes, ahead of each one, and leave no trace."""
         self._earlier_tasks = self._tasks()
         self._run(_REHEARSAL, "<rehearsal>", {}, lambda _: [], 1 << 20)
 
@@ -92,12 +94,15 @@ class StepRunner:
 
 
 def _fork_by_default(context: ModuleType) -> None:
-    """As before Python 3.14. Only a fork has what steps define, and a pool that lacks it hangs."""
+    """Make "fork" the default start method, as before Python 3.14.
+
+    Only a fork has what steps define, and a pool that lacks it hangs.
+    """
     context._default_context._default_context = context._concrete_contexts["fork"]
 
 
 def _compile(source: str, name: str) -> CodeType:
-    """One piece of code, so that if any line awaits, all of them run inside the event loop."""
+    """Compile a step as one piece of code, so that if any line awaits, all run inside the event loop."""
     tree = compile(source, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     if tree.body and isinstance(last := tree.body[-1], ast.Expr):

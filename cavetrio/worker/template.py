@@ -106,7 +106,7 @@ def _fork_on_request(
 
 
 def _fork_into(pid_namespace: list[int], own_pid_namespace: int | None) -> int | None:
-    """None if the cell has gone, or the machine has no room for a process."""
+    """Fork into a cell's pid namespace. None if the cell has gone, or there is no room for a process."""
     try:
         for namespace in pid_namespace:
             namespaces.join(namespace)

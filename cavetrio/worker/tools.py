@@ -137,7 +137,7 @@ def _encode_value(value: object) -> bytes:
 
 
 def _run_async(function: Callable[..., Any], coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Under asyncio, unless the tool's module has imported trio and not asyncio."""
+    """Run a tool's coroutine under asyncio, unless its module has imported trio and not asyncio."""
     names = vars(sys.modules.get(function.__module__, sys))
     origins = {
         str(getattr(each, "__module__", None) or getattr(each, "__name__", "")) for each in names.values()
@@ -170,7 +170,7 @@ _REHEARSAL = Signature(_rehearsal)
 
 
 def warm_up() -> None:
-    """In the template. Python fills its caches as code first runs, which in a worker would copy pages."""
+    """Run a call's code in the template. Python fills its caches then, which in a worker would copy pages."""
     # The package binds its names on first use, a cost that each worker would otherwise pay.
     vars(sys.modules["cavetrio"])["tool"] = tool
     for _ in range(_ROUNDS_TO_SPECIALISE):
@@ -179,7 +179,7 @@ def warm_up() -> None:
 
 
 def _rehearse() -> None:
-    """A new process pays a fault for each page that it first touches. Better now than during a call."""
+    """Go through a dummy call, so that the page faults of a new process come before the real one."""
     arguments, keywords = _REHEARSAL.bind(codec.decode(b'{"text": "a b", "count": 2}'))
     isinstance(value := _rehearsal(*arguments, **keywords), Coroutine)
     _encode_value(value)

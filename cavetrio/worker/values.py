@@ -69,7 +69,7 @@ class Definitions:
 
 
 class Shape:
-    """Takes anything. The subclasses take less."""
+    """The base class of shapes, which accepts any value. The subclasses accept less."""
 
     expected = "anything"
     takes: frozenset[type] = frozenset(JSON_NAMES)  # the JSON types that may fit
@@ -87,6 +87,8 @@ class Shape:
 
 
 class Scalar(Shape):
+    """The shape of a value that JSON has a plain type for, such as a string or a number."""
+
     def __init__(self, kind: type) -> None:
         self.kind = kind
         self.expected = JSON_NAMES[kind]
@@ -211,6 +213,8 @@ class Array(Shape):
 
 
 class Dictionary(Shape):
+    """The shape of a mapping, with one shape for its keys and one for its values."""
+
     expected = "object"
     takes = frozenset({dict})
     keeps = frozenset()

@@ -30,6 +30,8 @@ _SHARE_FOR_WALKING = 0.03  # of a core
 
 
 class LandlockBackend:
+    """The `CellBackend` of the `landlock` level: marked processes, and folders on the host."""
+
     def __init__(
         self, blueprint: Blueprint, order: OpenCell, base: str, mark: int, parent: int, shared: list[int]
     ) -> None:
@@ -98,7 +100,7 @@ class LandlockBackend:
         return ruleset, self._folder_times
 
     def apply_masks(self, masks: Masks) -> bool:
-        """The keeper knows a masked file by its identity too, so each is found wherever it has moved to."""
+        """Put masks in force. A masked file is known by its identity too, so it is found even if moved."""
         with self.brokering:
             self.path_rules.update(masks)
         return True
@@ -109,7 +111,7 @@ class LandlockBackend:
         return [os.open(self.own_folder, os.O_PATH)]
 
     def disk_usage(self, *, exactly: bool) -> tuple[int, bool]:
-        """The meter counts the bytes, among the host's. A walk adds what its figures can miss."""
+        """Walk the scratch space for what the meter, which counts it among the host's folders, can miss."""
         if exactly or time.monotonic() >= self._next_walk:
             began = time.thread_time()
             self._is_full = sum(map(size_of, self._folders)) >= self._disk

@@ -32,6 +32,8 @@ _TARGETS = {
 
 
 class LandlockBroker(CellBroker):
+    """The broker of a cell that has no namespaces."""
+
     def __init__(
         self,
         blueprint: Blueprint,

@@ -27,6 +27,8 @@ def _inode(path: str, folder: int | None = None) -> Inode | None:
 
 
 class KnownFiles:
+    """One cell's masked files, indexed by identity."""
+
     def __init__(self) -> None:
         self._files: dict[
             Inode, tuple[str | None, int]
@@ -54,7 +56,7 @@ class KnownFiles:
             os.close(self._held.pop(unneeded))
 
     def _hold(self, path: str, inode: Inode) -> None:
-        """With no time of birth to go by, this keeps a new file from getting the number of a deleted one."""
+        """Keep a file open, so that no new file gets its inode number where there is no time of birth."""
         if inode not in self._held and len(self._held) < _MOST_HELD:
             try:
                 self._held[inode] = os.open(path, os.O_PATH | os.O_NOFOLLOW)

@@ -1,4 +1,8 @@
-"""The keeper as a subreaper. A second one above it sweeps up if it is killed, and it if that one is."""
+"""The keeper at the `landlock` level.
+
+The keeper and its parent are both subreapers. If either is killed, the other kills the processes that are
+left and removes the scratch space.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +58,8 @@ def run(
 
 
 class _Sweeper:
+    """A context in which this process adopts orphans. Leaving it kills them and removes `base`."""
+
     def __init__(self, base: str) -> None:
         self._base = base
 
@@ -66,6 +72,8 @@ class _Sweeper:
 
 
 class _Landlock:
+    """The `IsolationLevel` that runs each cell as a thread of the keeper."""
+
     def __init__(self, blueprint: Blueprint, view: View, base: str, parent: int) -> None:
         alarm, self._alarm = os.pipe()
         self.watched: dict[int, Callable[[], None]] = {parent: _leave, alarm: _leave}
@@ -117,7 +125,10 @@ class _Landlock:
         return broker
 
     def _admit(self, call: Notification) -> None:
-        """A new worker joins its cell by calling `mq_notify`, which has no other use, on its token."""
+        """Add a new worker to its cell.
+
+        It asks by calling `mq_notify`, which has no other use, on its token.
+        """
         token = os.readlink(arguments.descriptor_link(call, 0))
         broker = next(
             (each for each in list(self._brokers.values()) if each.backend.own_folder == token), None

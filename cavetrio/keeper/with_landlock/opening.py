@@ -37,6 +37,8 @@ _SPLICE_NONBLOCK = 2
 
 
 class Opener:
+    """The handler of one cell's `open` calls."""
+
     def __init__(self, blueprint: Blueprint, broker: CellBroker, places: Places) -> None:
         self._broker = broker
         self._for_writing, self._for_reading = places, places.for_reading()
@@ -157,7 +159,7 @@ class Opener:
         return _hand_over(call, file, flags, permissions & ~umask_of(call) if is_nameless else 0)
 
     def _open_again(self, call: Notification, link: str, flags: int) -> None:
-        """/dev/stdout and its like, whose file may be one that we opened."""
+        """Open /dev/stdout or its like, whose file may be one that we opened."""
         places, writing = self._places(flags), bool(flags & os.O_ACCMODE)
         with Descriptor(link) as file:
             real = path_of(file)
@@ -170,7 +172,10 @@ class Opener:
             return self._open_found(call, file, places.check_file(file, writing=writing), flags, 0o600)
 
     def _open_in_proc(self, call: Notification, path: str, flags: int, is_first: bool) -> None:
-        """A rule on /proc would show every process of the host, and the other calls' command lines."""
+        """Open a path in /proc.
+
+        A Landlock rule there would show every process of the host, and the other calls' command lines.
+        """
         first, *rest = path.split("/")[2:]
         if first in ("self", "thread-self"):
             process = str(processes.status_field(call.thread, b"Tgid"))
@@ -197,7 +202,7 @@ class Opener:
             _hand_over(call, file, flags)
 
     def _controlling_terminal(self, call: Notification) -> str:
-        """To us, /dev/tty would mean our own."""
+        """The path of the caller's terminal. To us, /dev/tty would mean our own."""
         device = processes.ProcStat(f"/proc/{call.thread}").terminal
         for name, file in self._terminals.items():
             if os.fstat(file).st_rdev == device:
@@ -236,7 +241,7 @@ def _hand_over(call: Notification, file: int, flags: int, permissions: int = 0) 
 
 
 def _open_pipe(call: Notification, pipe: int, flags: int) -> None:
-    """Waits for its other end, but not in `open`, which would go on waiting after the call's end."""
+    """Open a FIFO once it has another end. A blocking `open` would go on waiting after the call's end."""
     with Descriptor(pipe):
         while True:
             call.check_waiting()

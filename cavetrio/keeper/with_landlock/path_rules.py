@@ -30,7 +30,10 @@ def _above(paths: Iterable[str]) -> set[str]:
 
 
 def _may_hold_a_program(hidden: str, folder_times: list[tuple[str, int]]) -> bool:
-    """A False holds while the folders that are added to `folder_times` stay as they are."""
+    """Whether a hidden path may hold a program.
+
+    A False holds while the folders that are added to `folder_times` stay as they are.
+    """
     paths = [hidden]
     try:
         for path in paths:
@@ -51,6 +54,8 @@ def _is_scratch_space(name: str) -> bool:
 
 
 class PathRules:
+    """One cell's access to each path, and the Landlock rules that follow from it."""
+
     def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str], base_root: str) -> None:
         self._blueprint = blueprint
         binds = binds_of(blueprint, view)
@@ -98,7 +103,7 @@ class PathRules:
         self._known.close()
 
     def mode(self, real: str, folder: int | None = None) -> str | None:
-        """One of "read", "write", "device" and "hidden". None outside the grants.
+        """The access to a real path: "read", "write", "device", "hidden", or None outside the grants.
 
         Given the folder that holds it, this looks up from there, so that no rename can mislead it.
         """
@@ -162,7 +167,10 @@ class PathRules:
         return make_ruleset(self._blueprint, rules, plain=[]), folder_times
 
     def template_ruleset(self) -> int:
-        """Workers inherit it, so it allows all that any may do. The keeper holds the template to less."""
+        """Make the template's ruleset.
+
+        Workers inherit it, so it allows all that any may do. The keeper holds the template to less.
+        """
         rules = [(path, RIGHTS[mode]) for path, mode in self._blueprint["binds"] if mode != "staged"]
         # The whole temporary folder, as a session's commands work in the scratch space of another keeper.
         parents = filter(os.path.isdir, map(os.path.realpath, self._blueprint["temporary_folders"]))

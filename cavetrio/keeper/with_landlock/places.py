@@ -69,6 +69,8 @@ def umask_of(call: Notification) -> int:
 
 
 class Places:
+    """A resolver of one system call's paths, which checks each against the cell's rules."""
+
     def __init__(self, backend: LandlockBackend, *, trusts_landlock: bool, landlock_can_move: bool) -> None:
         self.backend = backend
         self.path_rules = backend.path_rules
@@ -127,7 +129,7 @@ class Places:
         return CheckedName(self.path_rules, real, writing=writing)
 
     def reach_name(self, real: str) -> CheckedName:
-        """In order to make or remove the name, which changes its folder too."""
+        """Reach a name in order to make or remove it, which changes its folder too."""
         require(self.path_rules.mode(os.path.dirname(real)), writing=True)
         return self.reach(real, writing=True)
 
@@ -149,7 +151,10 @@ class Places:
         return mode
 
     def leave_to_landlock(self, call: Notification, otherwise: OSError | None = None) -> None:
-        """Also for a call whose path we could not follow: the kernel has the right answer to that."""
+        """Let the kernel judge the call, where Landlock can be trusted with it.
+
+        This also suits a call whose path we could not follow: the kernel has the right answer to that.
+        """
         if not self.trusts_landlock:
             raise otherwise or OSError(errno.EACCES, "Landlock would allow too much")
         call.proceed()

@@ -23,14 +23,17 @@ _orphans_lock = _thread.allocate_lock()
 
 
 def first_mark() -> int:
-    """Later marks count down from this, since a limit can only be lowered. Other keepers' are far away."""
+    """Choose this keeper's first mark, far from other keepers'.
+
+    Later marks count down from it, since a limit can only be lowered.
+    """
     ceiling = resource.getrlimit(_RLIMIT_LOCKS)[1]
     ceiling = 1 << 62 if ceiling == resource.RLIM_INFINITY else ceiling
     return ceiling - 1 - int.from_bytes(os.urandom(8)) % (ceiling // 2)
 
 
 def mark_of(pid: int) -> int:
-    """0 for a process that has gone, or is another user's."""
+    """A process's mark, or 0 if it has gone or is another user's."""
     try:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[1] if pid > 0 else 0
     except OSError:
@@ -59,7 +62,10 @@ def _own_children() -> list[int]:
 
 
 def _signal_group_of(pid: int, number: int) -> None:
-    """A group is signalled at once, so that no fork slips past. Each worker has a session of its own."""
+    """Signal a process's whole group at once, so that no fork slips past.
+
+    Each worker has a session of its own.
+    """
     try:
         group = os.getpgid(pid)
     except ProcessLookupError:
@@ -69,7 +75,10 @@ def _signal_group_of(pid: int, number: int) -> None:
 
 
 def kill_descendants() -> None:
-    """In a subreaper, whose orphans come to it. The calls that make new groups are no longer answered."""
+    """Kill every descendant of this process, which must be a subreaper.
+
+    The calls that make new groups are no longer answered by then.
+    """
     with _orphans_lock:
         while children := _own_children():
             for pid in children:
@@ -80,6 +89,8 @@ def kill_descendants() -> None:
 
 
 class ProcessTree:
+    """The processes that carry one cell's mark."""
+
     def __init__(self, mark: int) -> None:
         self.mark = mark
         self.is_dying = False  # the keeper then refuses it new process groups
@@ -117,7 +128,7 @@ class ProcessTree:
         return [each for each in ended if each[0]]
 
     def kill(self, *, but: Collection[int]) -> None:
-        """Returns when they have gone."""
+        """Kill the processes, and wait until they have gone."""
         self.is_dying = True
         gone = set(but)
         while left := [pid for pid in self.processes() if pid not in gone]:

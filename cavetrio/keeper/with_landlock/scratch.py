@@ -61,7 +61,7 @@ def size_of(folder: str) -> int:
 
 
 def remove_base(base: str) -> None:
-    """Cells' threads may still be at work in it, so it is first moved out from under them."""
+    """Remove the keeper's folder. It is renamed first, as cells' threads may still be at work in it."""
     cover = os.path.dirname(base)
     if os.path.lexists(base):
         moved = f"{cover}/{os.urandom(6).hex()}"
@@ -74,7 +74,7 @@ def remove_base(base: str) -> None:
 
 
 def remove_tree(top: str) -> None:
-    """It may be of any depth, and its folders of any mode.
+    """Remove a tree of any depth, whose folders may have any mode.
 
     A session's command has a keeper of its own, and may still be swapping folders for symlinks. It cannot
     reach `top` itself, so each folder is moved there, and checked, before it is entered.

@@ -26,6 +26,8 @@ _MOST_FILES = 1024
 
 
 class SocketFiles:
+    """The handler of one cell's `bind` and `connect` calls on socket files."""
+
     def __init__(self, places: Places) -> None:
         self._places = places
         self._loopback = places.backend.loopback
@@ -70,7 +72,7 @@ def _full_path(call: Notification, written: str) -> str:
 
 
 def _bind_from(start: str, held: socket.socket, path: str, folder: str) -> None:
-    """`bind` follows symlinks, so it runs on a thread that Landlock holds to the checked folder."""
+    """Bind on a thread that Landlock holds to the checked folder, since `bind` follows symlinks."""
     failures: list[Exception] = []
     done = _thread.allocate_lock()
 

@@ -32,6 +32,8 @@ _MOST_NAME_CLIENTS = 64
 
 
 class Sockets:
+    """The handler of one cell's socket calls, and the sockets that it holds for them."""
+
     def __init__(self, broker: CellBroker, places: Places) -> None:
         self._loopback = places.backend.loopback
         self._broker = broker
@@ -160,7 +162,7 @@ class Sockets:
                 raise
 
     def _connect_to_name_server(self, held: socket.socket) -> None:
-        """A call has no UDP, so its resolver is set to ask over TCP."""
+        """Connect a socket to the name server. A call has no UDP, so its resolver asks over TCP."""
         if len(self._name_clients) >= _MOST_NAME_CLIENTS or self._broker.proxy_link is None:
             raise OSError(errno.ECONNREFUSED, "no name server")
         client = socket.socket(fileno=connector.pair_with(held).detach())

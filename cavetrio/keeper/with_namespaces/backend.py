@@ -30,6 +30,8 @@ _PER_NAMESPACE_PID_MAX = (6, 14)
 
 
 class NamespaceBackend:
+    """The `CellBackend` of the `namespaces` level, which runs as the cell's pid 1."""
+
     workspace = layout.WORKSPACE
 
     def __init__(self, blueprint: Blueprint, order: OpenCell, shared: list[int]) -> None:
@@ -63,7 +65,7 @@ class NamespaceBackend:
         return [self._scratch.share(), namespaces.open_own("net")]
 
     def apply_masks(self, masks: Masks) -> bool:
-        """From another thread. False if some path's folder has moved."""
+        """Put masks in force, from another thread. False if some path's folder has moved."""
         assert self._mounts
         with self._masking:
             self._masks = masks
@@ -111,7 +113,10 @@ class NamespaceBackend:
         return ended
 
     def kill(self, *, but: Collection[int] = ()) -> None:
-        """Returns when they have gone. No fork succeeds while a signal is pending, so none slips through."""
+        """Kill the cell's processes, and wait until they have gone.
+
+        No fork succeeds while a signal is pending, so none slips through.
+        """
         _check_own_namespace()
         if not processes.send_signal(-1, processes.SIGSTOP if but else processes.SIGKILL):
             return
@@ -130,7 +135,7 @@ def _check_own_namespace() -> None:
 
 
 def prepare_network() -> None:
-    """In a network namespace that we have made."""
+    """Set up a network namespace that we have made."""
     network.raise_loopback()
     # Otherwise one call's closed connections would hold their ports against the next.
     namespaces.write_setting("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")

@@ -29,7 +29,7 @@ class NamespaceBroker(CellBroker):
         return sum(map(str.isdigit, os.listdir(f"/proc/{call.thread}/root/proc"))) == 2  # with pid 1
 
     def broker(self, call: Notification, name: str) -> None:
-        """A `chmod` finds its file on the worker's own mounts, which refuse us what they refuse it."""
+        """Carry out a `chmod`, on the worker's own mounts, which refuse us what they refuse it."""
         if name not in ATTRIBUTE_CALLS:
             return call.proceed()  # it was referred for the guard's sake, and the masks hold it
         mode = call.arguments[ATTRIBUTE_CALLS[name][3]]
@@ -74,12 +74,12 @@ def _locate(call: Notification, path: str, *, follow: bool) -> Descriptor:
 
 
 def _has_failed(client: Socket) -> bool:
-    """Without taking the error, which is for the worker to read."""
+    """Whether the socket has an error, which is left for the worker to read."""
     return bool(processes.poll_one(client.fileno(), select.POLLERR))
 
 
 def _join_network_of(call: Notification) -> None:
-    """For this thread alone, which ends with the call."""
+    """Move this thread, which ends with the system call, to the caller's network namespace."""
     with Descriptor(os.open(f"/proc/{call.thread}/ns/net", os.O_RDONLY)) as namespace:
         namespaces.join(namespace)
 

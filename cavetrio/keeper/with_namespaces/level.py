@@ -48,7 +48,10 @@ _OWN = (
 def run(
     blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[IsolationLevel], None]
 ) -> None:
-    """In a user namespace, which all of a sandbox's keepers share so that their cells can share a network."""
+    """Start the keeper in a user namespace.
+
+    All of a sandbox's keepers share that namespace, so that their cells can share a network.
+    """
     namespaces.unshare(_OWN)
     _socket.sethostname(layout.HOST_NAME)
     # Only a child can be in the new pid namespace. This process stays so that the host can wait for it.
@@ -56,6 +59,8 @@ def run(
 
 
 class _Namespaces:
+    """The `IsolationLevel` that runs each cell as pid 1 of its own namespaces."""
+
     def __init__(self, blueprint: Blueprint, view: View) -> None:
         prctl.die_with_parent()
         root.build_base_root(blueprint)
@@ -85,7 +90,7 @@ class _Namespaces:
         return ruleset, {}
 
     def adopt_template(self, pid: int) -> None:
-        """It is in our namespace, so it needs nothing more."""
+        """Do nothing: the template is in our pid namespace, and so dies with us."""
 
     def broker_of(self, call: Notification) -> CellBroker:
         return self._brokers.get(os.readlink(f"/proc/{call.thread}/ns/pid"), self._templates_broker)

@@ -25,7 +25,10 @@ _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
 
 class MaskMounts:
-    """Make it in a new view, before the scratch space is mounted: that covers the store of placeholders."""
+    """The mounts that enforce one view's masks.
+
+    Make it in a new view, before the scratch space is mounted: that covers the store of placeholders.
+    """
 
     def __init__(self, binds: dict[str, BindMode]) -> None:
         mounts.mount_new("tmpfs", layout.SCRATCH, NO_SETUID | NO_DEVICES, "nr_inodes=0")
@@ -51,11 +54,11 @@ class MaskMounts:
         self._pinning: list[str] = []  # the copies that hold the pins
 
     def forget(self) -> None:
-        """The trees have been mounted again, without their masks."""
+        """Forget the masks, once the trees have been mounted again without them."""
         self._applied.clear()
 
     def apply(self, masks: Masks) -> bool:
-        """False if some path's folder has moved, and so has no mask yet."""
+        """Mount these masks. False if some path's folder has moved, and so has no mask yet."""
         frozen = {
             path: (kind, stamp) for kind in ("read_only", "writable") for path, stamp in masks[kind].items()
         }
@@ -82,7 +85,7 @@ class MaskMounts:
         return self._pin(masks["pinned"], complete=masks["complete"]) and not missed
 
     def _drop_unused_covers(self) -> None:
-        """The kernel unmounts a placeholder whose file is replaced, and tells nobody."""
+        """Drop the placeholders that the kernel has silently unmounted, as their files were replaced."""
         with open("/proc/self/mountinfo", "rb") as table:
             in_use = {os.fsdecode(line.split(b" ")[3][1:]) for line in table}
         for inode, (name, _) in list(self._covers.items()):
@@ -92,9 +95,10 @@ class MaskMounts:
                 del self._covers[inode]
 
     def _find(self, root: int, path: str, stamp: Stamp, *, is_tree: bool = False) -> Descriptor | None:
-        """None if its folder no longer has it. Raises LookupError if that folder is not there.
+        """Open a path that is to be masked, or return None if its folder no longer has it.
 
-        The folder above a tree is the view's own, and not the host's.
+        Raises LookupError if that folder is not there. The folder above a tree is the view's own, and not the
+        host's.
         """
         parent, name = os.path.split(path)
         try:
@@ -150,7 +154,7 @@ class MaskMounts:
         return True
 
     def _imitate(self, placeholder: str, stamp: Stamp) -> None:
-        """With the same size, time and executable bit, Git takes a tracked file to be unchanged."""
+        """Give a placeholder its file's size, time and executable bit, so that Git sees no change."""
         mode, size, modified = stamp[3:]
         if not stat.S_ISDIR(os.stat(placeholder, dir_fd=self._store).st_mode):
             with Descriptor(os.open(placeholder, os.O_WRONLY, dir_fd=self._store)) as file:
@@ -190,9 +194,10 @@ class MaskMounts:
         self._has_strays = False
 
     def _pin(self, pins: dict[str, Stamp], *, complete: bool) -> bool:
-        """The kernel will not rename or remove a name that is mounted on anywhere in the namespace.
+        """Keep these names from being renamed or removed, by mounting on them.
 
-        So the pins go in a copy of the tree that no worker can reach, where they have no other effect.
+        A mount anywhere in the namespace has that effect. So the pins go in a copy of the tree that no worker
+        can reach, where they have no other.
         """
         if pins == self._pins:
             return True

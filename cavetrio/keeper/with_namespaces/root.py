@@ -34,7 +34,7 @@ _FLAGS = {
 
 
 def build_base_root(blueprint: Blueprint) -> None:
-    """Move the keeper to a root in memory, which holds the base root. Nothing is written to disk."""
+    """Build the base root in memory, and move the keeper there. Nothing is written to disk."""
     mounts.stop_propagation()
     mounts.mount_new("tmpfs", "/dev", PLAIN, "mode=755")  # any folder would do: the pivot uncovers it
     for folder in (_HOST, _BASE_ROOT, _VIEW, _PLACEHOLDERS, "/proc"):
@@ -87,6 +87,8 @@ def _locate(path: str) -> int:
 
 
 class _ViewBuilder:
+    """The builder of one cell's view, which mounts its paths on the base root."""
+
     def __init__(self) -> None:
         self._host = _locate(_HOST)
         self._base_root = _locate(_BASE_ROOT)

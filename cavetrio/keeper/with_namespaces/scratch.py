@@ -14,6 +14,8 @@ _FEWEST_FILES = 1024
 
 
 class Scratch:
+    """One cell's tmpfs, and the places where it is mounted."""
+
     def __init__(self, size: int, shown_at: dict[str, str], shared: int | None = None) -> None:
         """`shared` is what another cell's `share` returned."""
         files = max(size // layout.BYTES_FOR_EACH_FILE, _FEWEST_FILES)
