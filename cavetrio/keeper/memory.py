@@ -46,7 +46,7 @@ class MemoryGauge:
         return without_copy
 
     def _measure_all(self, live: list[Process], scratch_used: int) -> int:
-        """The memory in use, or 0 while it is far below the limit: adding up shares walks every page table."""
+        """The memory in use, or 0 while far below the limit: adding up shares walks every page table."""
         buffered = self._buffers.measure(live)
         resident = buffered + sum(process.resident + process.page_tables for process in live)
         if unseen := self._unseen_shared(live, scratch_used, self._limit - resident):
