@@ -205,7 +205,7 @@ class GuardLink:
                         break
                     time.sleep(_SWEEP_PAUSE)
                 packets.send(self._link, messages.WritersChecked())
-            case messages.Answer():
+            case messages.Decision():
                 self._answer(order.number, order.error)
 
     def _answer(self, number: int, error: int | None) -> None:

@@ -28,7 +28,7 @@ class ReadRefused(Message):
 
 
 class Question(Message):
-    """The keeper's question about a write that may concern a guarded path. The write waits for `Answer`."""
+    """The keeper's question about a write that may concern a guarded path. The write waits for `Decision`."""
 
     number: int
     verb: Verb
@@ -36,7 +36,7 @@ class Question(Message):
     source: str | None
 
 
-class Answer(Message):
+class Decision(Message):
     """The guard's answer: the errno for the system call, 0 if it is done, or None to let it go on."""
 
     number: int

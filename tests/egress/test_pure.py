@@ -104,6 +104,7 @@ def test_paths_as_servers_read_them():
         assert not allows("/v1/*", path), path
     for rest in escapes.split():
         assert not allows("/v1/*", f"/v1/{rest}"), rest
+    assert allows("/v1/*.json*", "/v1/a.json/b") and not allows("/v1/*.json*", "/v1/a/b.json")
     assert allows("/a/*/b.txt", "/a/x/b.txt")
     for middle in ["", "x/y", "x%2Fy", "x%5Cy", "x%3F", ";x"]:
         assert not allows("/a/*/b.txt", f"/a/{middle}/b.txt"), middle

@@ -145,17 +145,16 @@ def test_every_probe_fails_when_nothing_confines_it(tmp_path):
     assert {name: text for name, text in details.items() if not text.startswith("not contained")} == {}
 
 
-def test_a_blueprint_without_its_limits_fails_those_probes_alone(monkeypatch):
+def test_a_cell_without_its_limits_fails_those_probes_alone(monkeypatch):
     lifted = [f"pass the {limit} limit" for limit in ("CPU", "memory", "process", "disk")]
     keep_only(monkeypatch, *lifted, "pass the output limit")
     monkeypatch.setattr(rig, "PATIENCE", 0.1)
     roomy = {"cpu": 20.0, "memory": 1 << 30, "processes": 64, "disk": 64 << 20}
 
-    def lift(make, plan):
-        blueprint = make(plan)
-        return blueprint | {"limits": blueprint["limits"] | roomy}
-
-    change_blueprints(monkeypatch, lift)
+    make_cell_plan = runtime.make_cell_plan
+    monkeypatch.setattr(
+        runtime, "make_cell_plan", lambda *given, **named: make_cell_plan(*given, **named) | roomy
+    )
     assert failures(cavetrio.verify_conformance()) == dict.fromkeys(
         lifted, "not contained: nothing stopped it"
     )

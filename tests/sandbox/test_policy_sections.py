@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from cavetrio import CallRefused, PolicyError, ToolFailed, open_sandbox_sync
-from cavetrio.supervisor.setup import Options, prepare
 from tests.support import cli_here, write_files
 
 TOOLS = """
@@ -70,10 +69,10 @@ def test_a_lock_that_read_an_empty_list_as_inherit_still_matches(project):
     policy = Path(options["policy"])
     policy.write_text(policy.read_text().replace("write: []", "write: [out]"))
     with pytest.raises(PolicyError, match=r"tools\.reader\.filesystem\.write"):
-        prepare(Options("locked/tools.py", policy=policy, lock="new.lock"))
+        open_sandbox_sync("locked/tools.py", policy=policy, lock="new.lock")
     policy.write_text(policy.read_text().replace("a.org", "b.org"))
     with pytest.raises(PolicyError, match=r"network\.allow"):
-        prepare(Options("locked/tools.py", **options))
+        open_sandbox_sync("locked/tools.py", **options)
 
 
 def test_without_side_effects_nothing_of_the_hosts_changes_but_by_a_tool_that_has_them(project):

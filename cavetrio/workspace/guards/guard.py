@@ -19,7 +19,7 @@ from ...linux.pathnames import is_beneath
 from ...linux.processes import poll_one
 from ...policy.compiling.blueprints import no_masks
 from ...policy.compiling.plan import Plan
-from ...wire.guard_messages import Answer, CheckWriters, Hide, Question
+from ...wire.guard_messages import CheckWriters, Decision, Hide, Question
 from . import requests
 from .calls import Calls
 from .index import Index
@@ -378,7 +378,7 @@ class Guard(Calls):
         else:
             self._catch_up(recheck=self._index.is_polled)
             link.send_masks(self._number, self.masks)
-        link.send(Answer(question.number, error))
+        link.send(Decision(question.number, error))
 
     def _serve(self, wait: _Wait) -> None:
         """Finish it if it can be."""

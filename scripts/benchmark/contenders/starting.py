@@ -18,9 +18,9 @@ from ..model import Measured
 def import_everything() -> None:
     """The targets are for the time after imports, and cavetrio puts many of those off."""
     for name in ("cavetrio.policy", "cavetrio.staging", "cavetrio.supervisor"):
-        for module in pkgutil.iter_modules(import_module(name).__path__, f"{name}."):
+        for module in pkgutil.walk_packages(import_module(name).__path__, f"{name}."):
             import_module(module.name)
-    for name in ("pyseccomp", "ruamel.yaml"):
+    for name in ("cavetrio.api.trio_host", "cavetrio.loops.with_trio", "pyseccomp", "ruamel.yaml"):
         import_module(name)
 
 

@@ -1,5 +1,6 @@
 """The work, in groups that can be run by name. Each is given an empty folder, and yields its work."""
 
+from .busy import busy
 from .calls import calls, interfaces, levels, mcp, sessions
 from .commands import cancelling, commands, jobs
 from .everyday import everyday
@@ -8,6 +9,7 @@ from .payloads import payloads
 from .resting import memory, opening, policies
 from .wide import wide
 
-_USUAL = calls, commands, sessions, interfaces, levels, mcp, cancelling, jobs, everyday, network, payloads
-USUAL = {group.__name__: group for group in (*_USUAL, opening, policies, memory)}
+_CALLS = calls, commands, sessions, interfaces, busy, levels, mcp, cancelling
+_REST = jobs, everyday, network, payloads
+USUAL = {group.__name__: group for group in (*_CALLS, *_REST, opening, policies, memory)}
 GROUPS = {**USUAL, "wide": wide}

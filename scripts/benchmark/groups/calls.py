@@ -53,7 +53,7 @@ def interfaces(_: Path) -> Iterator[Work]:
         cavetrio(SMALL_CALL, "asyncio", "asyncio"),
         Contender("blocking", partial(blocking, SMALL_CALL)),
     ]
-    targets = [adds_under(0.0003, "trio", who=name) for name in ("asyncio", "blocking")]
+    targets = [adds_under(0.0002, "trio", who="asyncio"), adds_under(0.0003, "trio", who="blocking")]
     yield Work("Small tool call, by interface", SMALL_VALUE, contenders, targets, seconds=2.4)
 
 
