@@ -33,6 +33,10 @@ def index_of(guards, trees):
     return Index(guards, Trees(trees), ("/usr/bin",), Calls())
 
 
+def unscanned_index(tree):
+    return contextlib.closing(index_of(compile_guards(Rules(), protected=[], spared=[]), {str(tree): True}))
+
+
 def paths(index):
     return Masks(*(tuple(index.masks[kind]) for kind in Masks._fields))
 
@@ -283,6 +287,42 @@ def test_a_folder_that_moves_during_the_walk_is_found(project, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", open_after_move)
         assert paths(project.index()) == project.masks(hidden=["b/.env"])
+
+
+def test_a_folder_that_moves_away_and_back_as_it_is_opened_is_not_hidden(project, monkeypatch):
+    project.make("a/.env", "a/plain")
+    real_readlink, here, away = os.readlink, project.root / "a", project.root / "b"
+
+    def readlink_while_away(path):
+        if real_readlink(path) != str(here):
+            return real_readlink(path)
+        monkeypatch.undo()
+        here.rename(away)
+        try:
+            return real_readlink(path)
+        finally:
+            away.rename(here)
+
+    with unscanned_index(project.root) as index:
+        monkeypatch.setattr(os, "readlink", readlink_while_away)
+        index.catch_up()  # one pass, whose masks a running call would get
+        assert (os.readlink, paths(index)) == (real_readlink, project.masks(hidden=["a/.env"]))
+
+
+def test_a_folder_is_not_listed_through_a_symlink_that_was_put_above_it(project, monkeypatch):
+    project.make("tree/a/b/plain", "outside/b/.env")
+    real_open, above = os.open, project.root / "tree/a"
+
+    def open_after_swap(path, *rest, **named):
+        if path == f"{above}/b" and not above.is_symlink():
+            above.rename(project.root / "gone")
+            above.symlink_to(project.root / "outside")
+        return real_open(path, *rest, **named)
+
+    with unscanned_index(above.parent) as index:
+        monkeypatch.setattr(os, "open", open_after_swap)
+        index.catch_up()
+        assert paths(index).hidden == (f"{above}/b",)
 
 
 def test_a_very_deep_tree_is_hidden_from_where_paths_get_too_long(project):

@@ -10,11 +10,14 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import count, islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ...linux import inotify
 from ...linux.pathnames import ancestors, is_beneath, lineage, trace
+from ...linux.paths import locate_exactly
+from ...linux.processes import Descriptor
 from ...linux.statx import status_of
 from ...policy.compiling.guards import (
     GuardKind,
@@ -330,7 +333,7 @@ class TreeWalk:
 
     def _list(self, folder: Entry, polled: bool) -> None:
         try:
-            fd = os.open(folder.path, _OPEN_FOLDER)
+            fd = _open_folder(folder.path)
             try:
                 self._read(folder, fd, polled)
             finally:
@@ -355,9 +358,6 @@ class TreeWalk:
         handle = f"/proc/self/fd/{fd}"
         if is_too_deep(folder.path):
             raise OSError(errno.ENAMETOOLONG, "too deep")
-        opened = os.readlink(handle)  # cannot fail for want of /proc, which MountWatcher has opened
-        if opened not in (folder.path, f"{folder.path} (deleted)"):
-            raise OSError(errno.ELOOP, "a folder above was swapped for a symlink")
         device = os.stat(".", dir_fd=fd).st_dev  # by name, so that it fails without the right to search
         # Even a polled folder is watched, to notice a worker that moves folders during the walk.
         mask = _ENTRIES | inotify.CLOSE_WRITE if ".git" in folder.path else _ENTRIES  # for its branches
@@ -444,6 +444,18 @@ class TreeWalk:
             self.changed = True
             self.newly_hidden += [entry] * (mark == "hidden")
             self.note_touched([entry] * entry.scope.is_startup)
+
+
+def _open_folder(path: str) -> int:
+    """Open the folder at a real path. Raises ELOOP if a folder above it has been swapped for a symlink."""
+    fd = os.open(path, _OPEN_FOLDER)
+    with suppress(OSError):
+        if os.readlink(f"/proc/self/fd/{fd}") == path:
+            return fd
+    os.close(fd)
+    # It may only have moved since, which is no reason to hide it. This slower way tells the two apart.
+    with Descriptor("/") as root, Descriptor(locate_exactly(root, path, link=True)) as found:
+        return os.open(".", _OPEN_FOLDER, dir_fd=found)
 
 
 def refresh_status(entry: Entry) -> bool:
