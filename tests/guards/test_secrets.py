@@ -181,6 +181,15 @@ def test_a_secret_stays_hidden_while_its_folder_keeps_moving(project):
         assert session.exec(code.replace("\n        seen\n", "\n") + "\nseen").value == ["plain\n"]
 
 
+@pytest.mark.level("landlock")  # where the keeper reports each refused read
+def test_the_hint_for_a_secret_that_has_since_moved_says_so(project):
+    project.host(f"mkdir a; echo {SECRET} > a/.env")
+    done = project.call("cat a/.env .env 2>&- || mv a b")
+    hints = dict(zip(project.refused(done), (each.hint for each in done.denials), strict=True))
+    assert "has since been moved or removed" in hints["a/.env"]
+    assert f"{project.top}/.env" in hints[".env"]
+
+
 def test_a_denied_log_that_is_written_and_rotated_all_the_time_refuses_no_call(top):
     write_files(top, {"service.log": "", "plain": "text"})
     stop = threading.Event()

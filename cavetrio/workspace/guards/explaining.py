@@ -20,6 +20,10 @@ _NOT_NAMED_BACK = (
     "names in filesystem.write."
 )
 _BY_A_SYMLINK = "find the symlink, and remove it or the rule that matches it"
+_HAS_MOVED = (
+    "it is hidden as a secret, and has since been moved or removed. To show it, list the path that it has "
+    "now in filesystem.{}."
+)
 _BY_ANOTHER_NAME = "the host's Git runs it, or a guarded symlink leads to it. Make that change on the host."
 
 
@@ -67,14 +71,24 @@ def explain_on_disk(
 
 def explain_refusal(plan: Plan, kind: str, path: str, workspace: str | None) -> str:
     """The hint for a path that a mask has refused."""
-    verdict = explain_path(plan, "read" if kind == "read" else "write", path, workspace)
+    access: Literal["read", "write"] = "read" if kind == "read" else "write"
+    verdict = explain_path(plan, access, path, workspace)
     if not verdict.allowed:
-        return verdict.hint
+        return _HAS_MOVED.format(access) if _is_a_secret_that_has_gone(plan, path) else verdict.hint
     if kind == "read":
         return _BY_A_SYMLINK
     if os.path.isdir(path):
         return "it holds a guarded file, which its rule would then miss. Move or remove it on the host."
     return _BY_ANOTHER_NAME
+
+
+def _is_a_secret_that_has_gone(plan: Plan, path: str) -> bool:
+    """Whether a default hides this path, and what it matched is no longer there."""
+    guard, rule = plan.guards.verdict(path) or (None, None)
+    if guard != "deny" or rule in plan.rules.deny:
+        return False
+    existing = next(each for each in lineage(path) if os.path.lexists(each))
+    return plan.guards.verdict(existing) != (guard, rule)
 
 
 def repository_refusal(plan: Plan, workspace: str) -> tuple[str, str] | None:
