@@ -8,12 +8,13 @@ import os
 import select
 import struct
 import threading
-import time
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import closing
 from typing import Any, Generic, TypeVar
 
 from .mounts import mount_point
+from .sleeper import Sleeper
 
 T = TypeVar("T", bound=Hashable)
 
@@ -71,20 +72,20 @@ class _Instance:
         self.holders: dict[int, tuple[Watcher[Any], ...]] = {}
         self._calls = 0
         self._followers = 0
-        self._reader: tuple[threading.Thread, int] | None = None  # with the eventfd that stops it
+        self._reader: tuple[threading.Thread, Sleeper] | None = None  # waking it stops it
 
     def follow(self) -> None:
         """Have a thread read the events as they come, until each such call has had its `unfollow`."""
         self._open()
         if not self._followers:
-            stop = os.eventfd(0)
-            thread = threading.Thread(target=self._read_until, args=[stop], name="cavetrio", daemon=True)
+            sleeper = Sleeper()
+            thread = threading.Thread(target=self._read_on, args=[sleeper], name="cavetrio", daemon=True)
             try:
                 thread.start()
             except RuntimeError:
-                os.close(stop)
+                sleeper.close()
                 raise OSError(errno.EAGAIN, "the machine has no room for a thread") from None
-            self._reader = thread, stop
+            self._reader = thread, sleeper
         self._followers += 1
 
     def unfollow(self) -> threading.Thread | None:
@@ -92,20 +93,21 @@ class _Instance:
         self._followers -= 1
         if self._followers or not self._reader:
             return None
-        thread, stop = self._reader
-        os.eventfd_write(stop, 1)
+        thread, sleeper = self._reader
+        sleeper.wake()
         return thread
 
-    def _read_until(self, stop: int) -> None:
-        events = select.poll()
-        events.register(self.fd, select.POLLIN)
-        events.register(stop, select.POLLIN)
-        while stop not in dict(events.poll()):
-            with self.lock:
-                is_empty = self.read()
-            if is_empty:
-                time.sleep(_BATCH_SECONDS)
-        os.close(stop)
+    def _read_on(self, sleeper: Sleeper) -> None:
+        with closing(sleeper):
+            sleeper.watch(self.fd)
+            while not sleeper.sleep():
+                with self.lock:
+                    is_empty = self.read()
+                if is_empty:
+                    sleeper.ignore(self.fd)
+                    if sleeper.sleep(_BATCH_SECONDS):
+                        return
+                    sleeper.watch(self.fd)
 
     def _open(self) -> None:
         if self.fd < 0:

@@ -17,6 +17,7 @@ from ... import loops
 from ...errors import CallRefused, SandboxError
 from ...linux.pathnames import is_beneath
 from ...linux.processes import poll_one
+from ...linux.sleeper import Sleeper
 from ...policy.compiling.blueprints import no_masks
 from ...policy.compiling.plan import Plan
 from ...wire.guard_messages import Answer, CheckWriters, Hide, Question
@@ -97,7 +98,10 @@ def _hold(trees: Trees, plan: Plan, base: Guard | None) -> Guard:
 
 
 class Guard(Calls):
-    """It works on a thread of its own, so that it keeps up while the supervisor's loop is stalled."""
+    """The thread that guards one set of host folders, and the supervisor's ways to wait for it.
+
+    Having a thread, it keeps up while the supervisor's loop is stalled. A busy loop must lend it time.
+    """
 
     def __init__(self, key: object, plan: Plan, trees: Trees, base: Guard | None) -> None:
         """`base` guards the trees that this one skips."""
@@ -116,15 +120,14 @@ class Guard(Calls):
         self._new_waits: deque[_Wait] = deque()
         self._next_recheck = 0.0
         self._busy = threading.Lock()
-        self._ringing = threading.Lock()  # keeps the alarm from being closed meanwhile
         self._has_news = False  # messages came during the turn
         self.has_exited = False
         self._owner = os.getpid()
-        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._sleeper = Sleeper()
         try:
             threading.Thread(target=self._run, name="cavetrio guard", daemon=True).start()
         except RuntimeError:
-            os.close(self._alarm)
+            self._sleeper.close()
             raise OSError(errno.EAGAIN, "the machine has no room for a thread") from None
         if base:
             base._dependants = [*base._dependants, self]
@@ -210,9 +213,7 @@ class Guard(Calls):
 
     def wake(self) -> None:
         if os.getpid() == self._owner:
-            with self._ringing:
-                if self._alarm >= 0:
-                    os.eventfd_write(self._alarm, 1)
+            self._sleeper.wake()
 
     def is_any_running(self) -> bool:
         return any(link.is_in_use for guard in (self, *self._dependants) for link in guard._links)
@@ -240,13 +241,16 @@ class Guard(Calls):
 
     def _hear(self) -> None:
         while self._new_links:
-            self._links.append(self._new_links.popleft())
+            self._links.append(link := self._new_links.popleft())
+            self._sleeper.watch(link.socket.fileno())
         listening = select.poll()
         live = {link.socket.fileno(): link for link in self._links if not link.has_ended}
         for descriptor in live:
             listening.register(descriptor, select.POLLIN)
         for descriptor, _ in listening.poll(0):
             live[descriptor].hear()
+            if live[descriptor].has_ended:
+                self._sleeper.ignore(descriptor)
             self._has_news = True
 
     def _run(self) -> None:
@@ -263,19 +267,11 @@ class Guard(Calls):
             if self.is_abandoned():
                 del _shared[self._key]
                 return False
-        events = select.poll()
-        for descriptor in (
-            self._alarm,
-            *(link.socket.fileno() for link in self._links if not link.has_ended),
-        ):
-            events.register(descriptor, select.POLLIN)
-        events.poll(self._patience())
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._alarm)
+        self._sleeper.sleep(self._patience())
         return True
 
     def _patience(self) -> float | None:
-        """In milliseconds."""
+        """The seconds until a turn is due even if nothing happens."""
         index, now = self._index, time.monotonic()
         if self._has_news or index.is_behind:
             return 0
@@ -288,7 +284,7 @@ class Guard(Calls):
             or (is_writing and (index.startup.has_fresh or index.walk is None))
         ):
             times.append(self._next_recheck)
-        return max(min(times) - now, 0) * 1000 if times else None
+        return min(times) - now if times else None
 
     def _take_turn(self) -> None:
         while self._new_waits:
@@ -431,9 +427,7 @@ class Guard(Calls):
                 self.has_exited = True
                 if _shared.get(self._key) is self:
                     del _shared[self._key]
-            with self._ringing:
-                alarm, self._alarm = self._alarm, -1
-            os.close(alarm)
+            self._sleeper.close()
             if base := self._base:
                 with _sharing:
                     base._dependants = [guard for guard in base._dependants if guard is not self]
