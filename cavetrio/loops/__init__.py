@@ -23,7 +23,7 @@ from .running import (
     wait_writable,
 )
 from .task_set import TaskSet
-from .threads import ThreadEvent, in_limited_thread, in_thread, lend_interpreter
+from .threads import ThreadEvent, in_limited_thread, in_thread, lend_interpreter, lend_on_demand
 from .types import CancelScope, Flag, Loop, Nursery, TaskStarter
 from .waiting import Semaphore, WaitQueue
 
@@ -47,6 +47,7 @@ __all__ = [
     "in_thread",
     "is_trio",
     "lend_interpreter",
+    "lend_on_demand",
     "move_on_after",
     "move_on_at",
     "new_event",

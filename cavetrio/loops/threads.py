@@ -1,18 +1,29 @@
 """Waiting for a thread from a loop, even a busy one.
 
 A busy loop lets go of the interpreter's lock at each poll and has it back at once, so no other thread ever
-gets a turn. Whoever waits for a thread therefore holds the loop still, now and then, while that thread works.
+gets a turn. Whoever needs a thread therefore holds the loop still, now and then, while that thread works.
 """
 
 from __future__ import annotations
 
 import contextvars
+import os
+import resource
+import select
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from .running import cancel_scope, checkpoint_if_cancelled, current_loop, move_on_after, new_event
+from .running import (
+    cancel_scope,
+    checkpoint_if_cancelled,
+    current_loop,
+    move_on_after,
+    new_event,
+    sleep,
+    wait_readable,
+)
 from .waiting import Semaphore
 
 T = TypeVar("T")
@@ -22,27 +33,97 @@ Arguments = TypeVarTuple("Arguments")
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.02
 _SLICE = 0.0002
-_LONGEST_LOAN = 0.005  # what the interpreter lets any thread keep its lock for
-_BUSY_SHARE = 0.3  # of the time, above which a loop counts as busy
+_LONGEST_LOAN = 0.003
+_ROUND_TRIP = 0.001  # in which a thread that has asked another process usually has its answer
+_BUSY_SHARE = 0.5  # of the time, above which a loop counts as busy
 
-_lender = threading.local()
+
+class _Lender(threading.local):
+    """A loop's thread, as a lender of the interpreter: whether it is busy, and how much time it can spare."""
+
+    def __init__(self) -> None:
+        self._is_busy = False
+        self._credit = _LONGEST_LOAN
+        self._credited = time.monotonic()
+        self._start_measuring()
+
+    def _start_measuring(self) -> None:
+        self._since, self._cpu, self._sleeps = time.monotonic(), time.thread_time(), _count_sleeps()
+
+    def is_busy(self) -> bool:
+        """Judged by the time since it was last asked, or last lent."""
+        if (passed := time.monotonic() - self._since) >= _FIRST_PAUSE:
+            cpu, sleeps = self._cpu, self._sleeps
+            self._start_measuring()
+            # On a crowded machine, even a loop that never sleeps gets a small share of a core.
+            self._is_busy = self._cpu - cpu > _BUSY_SHARE * passed or self._sleeps == sleeps
+        return self._is_busy
+
+    def lend(self, wait_until_done: Callable[[float], bool], patience: float) -> bool:
+        """`lend_interpreter`, given a function that waits for so many seconds at most."""
+        began = last_active = time.monotonic()
+        self._credit = min(self._credit + began - self._credited, _LONGEST_LOAN)
+        is_done, cpu = wait_until_done(0), _cpu_of_other_threads()
+        while not is_done and time.monotonic() < min(began + self._credit, last_active + patience):
+            is_done, before, cpu = wait_until_done(_SLICE), cpu, _cpu_of_other_threads()
+            if cpu - before > _SLICE / 10:
+                last_active = time.monotonic()
+        self._credited = time.monotonic()
+        self._credit -= self._credited - began
+        self._start_measuring()
+        return is_done
 
 
-def lend_interpreter(is_done: Callable[[], bool]) -> None:
-    """Hold the loop still while other threads work, for half of its time at most."""
-    began = time.monotonic()
-    if began < getattr(_lender, "next_loan", 0.0):
-        return
-    while not is_done() and time.monotonic() < began + _LONGEST_LOAN:
-        before = _cpu_of_other_threads()
-        time.sleep(_SLICE)
-        if _cpu_of_other_threads() - before < _SLICE / 10:
-            break  # they wait for something else
-    _lender.next_loan = 2 * time.monotonic() - began
+def _count_sleeps() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def _cpu_of_other_threads() -> float:
     return time.process_time() - time.thread_time()
+
+
+_lender = _Lender()
+
+
+def lend_interpreter(is_done: Callable[[], bool], patience: float = _SLICE) -> bool:
+    """Hold the loop still while other threads work, for half of its time at most. True if they are done.
+
+    It also ends once they have been idle for `patience` seconds.
+    """
+
+    def wait_until_done(seconds: float) -> bool:
+        if seconds:
+            time.sleep(seconds)
+        return is_done()
+
+    return _lender.lend(wait_until_done, patience)
+
+
+async def lend_on_demand(demand: int, is_needed: Callable[[], bool]) -> None:
+    """Keep a busy loop from starving other threads, which have work whenever `demand` is readable.
+
+    It returns when there is such work and `is_needed` says no.
+    """
+    own = os.dup(demand)  # a loop lets only one task wait for each descriptor
+    try:
+        readable = select.poll()
+        readable.register(own, select.POLLIN)
+        pause, patience = _FIRST_PAUSE, _ROUND_TRIP
+        while is_needed():
+            began = time.monotonic()
+            await wait_readable(own)
+            if not _lender.is_busy():
+                # The threads get their turns anyway, so the loop looks less often while their work goes on.
+                is_new_work = time.monotonic() - began > _LONGEST_PAUSE
+                pause = _FIRST_PAUSE if is_new_work else min(2 * pause, _LONGEST_PAUSE)
+                await sleep(pause)
+            elif lend_interpreter(lambda: not readable.poll(0), patience):
+                patience = _ROUND_TRIP
+            else:
+                pause, patience = _FIRST_PAUSE, _SLICE
+                await sleep(pause)
+    finally:
+        os.close(own)
 
 
 class ThreadEvent:
@@ -51,26 +132,25 @@ class ThreadEvent:
     def __init__(self) -> None:
         self._loop = current_loop()
         self._event = new_event()
-        self._is_set = False
+        self._flag = threading.Event()
 
     def set(self) -> None:
-        self._is_set = True
+        self._flag.set()
         self._loop.call_soon(self._event.set)
 
     def is_set(self) -> bool:
-        return self._is_set
+        return self._flag.is_set()
 
     async def wait(self) -> None:
-        pause = _FIRST_PAUSE
-        while not self._is_set:
-            began, cpu_before = time.monotonic(), time.thread_time()
+        pause, patience = _FIRST_PAUSE, _ROUND_TRIP
+        while not self.is_set():
+            if _lender.is_busy():
+                if _lender.lend(self._flag.wait, patience):
+                    return
+                pause, patience = _FIRST_PAUSE, _SLICE
             with move_on_after(pause):
                 await self._event.wait()
-            if time.thread_time() - cpu_before > _BUSY_SHARE * (time.monotonic() - began):
-                lend_interpreter(self.is_set)
-                pause = _FIRST_PAUSE
-            else:
-                pause = min(2 * pause, _LONGEST_PAUSE)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 async def in_thread(

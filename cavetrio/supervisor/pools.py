@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 from .. import loops
 from ..errors import CallRefused, SandboxError
 from ..policy.compiling.plan import Plan
-from ..workspace import HostFolders, Placement, place
+from ..workspace import GuardTime, HostFolders, Placement, place
 from . import failures
 from .links.cell import CellHandle, Invitation
 from .links.keeper import KeeperHandle
@@ -89,6 +89,7 @@ class Pools:
         self._places: dict[Placement, _Place] = {}  # the least recently used first
         self._closed_folders: list[HostFolders] = []
         self._is_closed = False
+        self._guard_time = GuardTime(nursery, lambda: any(each.is_in_use for each in self._places.values()))
 
     async def take(self, path: str | None, key: PoolKey) -> Lease:
         here = self._visit(place(self._plan, path))
@@ -151,6 +152,8 @@ class Pools:
             raise failures.closed()
         here = self._places.pop(placement, None) or _Place(HostFolders(self._plan, placement))
         self._places[placement] = here
+        if here.folders.is_guarded:
+            self._guard_time.start()
         here.visitors += 1
         return here
 

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import socket
 import stat
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from .. import loops
 from ..policy.compiling.blueprints import no_masks
 from ..policy.compiling.plan import Plan
 
@@ -52,6 +55,10 @@ class HostFolders:
         return {"workspace": self._workspace, "repository": self._repository, "masks": masks}
 
     @property
+    def is_guarded(self) -> bool:
+        return self._guard is not None
+
+    @property
     def identities(self) -> object:
         """Changes when one of the folders has been replaced, which takes new cells."""
         return self._guard.roots if self._guard else None
@@ -76,6 +83,31 @@ class HostFolders:
     async def wait_until_judged(self) -> None:
         if self._guard:
             await self._guard.finish(None)
+
+
+class GuardTime:
+    """The task by which a busy loop lets the guards' threads run, also when no request waits for them."""
+
+    def __init__(self, nursery: loops.TaskStarter, is_in_use: Callable[[], bool]) -> None:
+        """`is_in_use` says whether anything may be running in the loop's guarded folders."""
+        self._nursery = nursery
+        self._is_in_use = is_in_use
+        self._is_running = False
+
+    def start(self) -> None:
+        """Before each use. The task ends by itself, so that other sandboxes do not wake an idle one."""
+        if not self._is_running:
+            self._nursery.start_soon(self._lend)
+            self._is_running = True
+
+    async def _lend(self) -> None:
+        from ..linux.sleeper import demand
+
+        try:
+            with suppress(OSError):  # the host is short of descriptors, and the next use tries again
+                await loops.lend_on_demand(demand().fileno(), self._is_in_use)
+        finally:
+            self._is_running = False
 
 
 class CellGuard:
