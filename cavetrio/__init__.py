@@ -19,12 +19,14 @@ from .errors import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .api.blocking import BlockingSandbox, open_sandbox_sync
+    from .api.files import Files
+    from .api.process import Process
     from .api.sandbox import Sandbox, open_sandbox
     from .api.session import Session
     from .api.stream import Events
     from .doctor import verify_conformance
     from .policy import Policy
-    from .results import Denial, Event, Result, Tool, Usage
+    from .results import Denial, Event, FileInfo, Result, Tool, Usage
     from .worker.api import host, progress, tool
 
 __all__ = [
@@ -33,10 +35,13 @@ __all__ = [
     "Denial",
     "Event",
     "Events",
+    "FileInfo",
+    "Files",
     "IsolationError",
     "LimitExceeded",
     "Policy",
     "PolicyError",
+    "Process",
     "Result",
     "Sandbox",
     "SandboxError",
@@ -58,20 +63,21 @@ _HOMES = {
     "policy": ("Policy",),
     "api.blocking": ("BlockingSandbox", "open_sandbox_sync"),
     "doctor": ("verify_conformance",),
-    "results": ("Denial", "Event", "Result", "Tool", "Usage"),
+    "results": ("Denial", "Event", "FileInfo", "Result", "Tool", "Usage"),
     "api.sandbox": ("Sandbox", "open_sandbox"),
+    "api.files": ("Files",),
+    "api.process": ("Process",),
     "api.session": ("Session",),
     "api.stream": ("Events",),
     "worker.api": ("host", "progress", "tool"),
 }
-_LINUX_ONLY = ("api.blocking", "api.sandbox", "api.session", "api.stream")
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                if sys.platform != "linux" and home in _LINUX_ONLY:
+                if sys.platform != "linux" and home.startswith("api."):
                     from .other_systems import stand_in
 
                     value = stand_in(name)

@@ -78,3 +78,14 @@ class Event:
 
     kind: Literal["stdout", "stderr", "progress", "denial", "result"]
     data: Any
+
+
+@attrs.frozen
+class FileInfo:
+    """What a session's `files.stat` and `files.list` say of a file."""
+
+    name: str
+    kind: str  # "file", "directory", "symlink" or "other"
+    size: int
+    mode: int  # the permission bits
+    modified: float  # seconds since the epoch

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from inspect import iscoroutinefunction
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import trio
@@ -18,6 +19,8 @@ from ..supervisor.host_functions import HostFunctions
 from ..supervisor.setup import Options
 from .client import Client
 from .dispatcher import Dispatcher
+from .files import Files
+from .process import Process
 from .sandbox import Sandbox
 from .session import Session
 from .stream import Events
@@ -58,6 +61,16 @@ def _method(
     return method
 
 
+def _wrapping(
+    twin: Callable[Concatenate[Twin, P], Awaitable[Any]], wrap: Callable[[Any], T]
+) -> Callable[Concatenate[_Blocking[Twin], P], T]:
+    @functools.wraps(twin)
+    def method(self: _Blocking[Twin], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wrap(_drive(twin(self._twin, *args, **kwargs)))
+
+    return method
+
+
 def _block(
     twin: Callable[Concatenate[Twin, P], AbstractAsyncContextManager[Any]], wrap: Callable[[Any], T]
 ) -> Callable[Concatenate[_Blocking[Twin], P], AbstractContextManager[T]]:
@@ -89,12 +102,75 @@ class BlockingEvents(_Blocking[Events]):
             raise StopIteration from None
 
 
+class BlockingProcess(_Blocking[Process]):
+    """`Process`, without `await`."""
+
+    read = _method(Process.read)
+    read_stderr = _method(Process.read_stderr)
+    write = _method(Process.write)
+    close_stdin = _method(Process.close_stdin)
+    signal = _method(Process.signal)
+    resize = _method(Process.resize)
+    kill = _method(Process.kill)
+    wait = _method(Process.wait)
+
+    @property
+    def running(self) -> bool:
+        return self._twin.running
+
+
+class BlockingFiles(_Blocking[Files]):
+    """`Files`, without `await`."""
+
+    read = _method(Files.read)
+    write = _method(Files.write)
+    list = _method(Files.list)
+    stat = _method(Files.stat)
+    mkdir = _method(Files.mkdir)
+    move = _method(Files.move)
+    remove = _method(Files.remove)
+    upload = _method(Files.upload)
+    download = _method(Files.download)
+
+
 class BlockingSession(_Blocking[Session]):
     """`Session`, without `await`."""
 
-    exec = _method(Session.exec)
+    shell = _method(Session.shell)
     run = _method(Session.run)
+    exec = _method(Session.exec)
+    call = _method(Session.call)
+    stream_shell = _block(Session.stream_shell, BlockingEvents)
+    stream_run = _block(Session.stream_run, BlockingEvents)
     stream = _block(Session.stream, BlockingEvents)
+    stream_call = _block(Session.stream_call, BlockingEvents)
+    spawn = _wrapping(Session.spawn, BlockingProcess)
+    expose = _method(Session.expose)
+    background = _method(Session.background)
+    close = _method(Session.close)
+
+    def __init__(self, twin: Session) -> None:
+        super().__init__(twin)
+        self.id, self.labels, self.directory = twin.id, twin.labels, twin.directory
+        self.files = BlockingFiles(twin.files)
+
+    @classmethod
+    def of(cls, twin: Session) -> BlockingSession:
+        """The same one for as long as anybody holds it."""
+        return _faces.setdefault(twin.id, cls(twin))
+
+    @property
+    def closed(self) -> bool:
+        return self._twin.closed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_faces: weakref.WeakValueDictionary[str, BlockingSession] = weakref.WeakValueDictionary()
 
 
 class BlockingSandbox(_Blocking[Sandbox]):
@@ -104,7 +180,8 @@ class BlockingSandbox(_Blocking[Sandbox]):
     run = _method(Sandbox.run)
     stream = _block(Sandbox.stream, BlockingEvents)
     stream_run = _block(Sandbox.stream_run, BlockingEvents)
-    session = _block(Sandbox.session, BlockingSession)
+    session = _block(Sandbox.session, BlockingSession.of)
+    open_session = _wrapping(Sandbox.open_session, BlockingSession.of)
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._thread = SupervisorThread(dispatcher)
@@ -121,6 +198,10 @@ class BlockingSandbox(_Blocking[Sandbox]):
     @property
     def tools(self) -> Mapping[str, Tool]:
         return self._twin.tools
+
+    @property
+    def sessions(self) -> Mapping[str, BlockingSession]:
+        return MappingProxyType({id: BlockingSession.of(each) for id, each in self._twin.sessions.items()})
 
     @property
     def isolation(self) -> str:

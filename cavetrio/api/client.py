@@ -5,50 +5,54 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import loops
 from ..audit.records import Subject
 from ..results import Result
+from ..supervisor.core import Seat
 from ..supervisor.host_functions import HostFunctions, call_here
 from ..supervisor.request import Request
 from ..supervisor.run import Run
-from ..supervisor.session import SessionState
 from ..supervisor.setup import Options
 from .bridge import Bridge
 from .dispatcher import Dispatcher
 from .stream import Events, Stream
 
 
+class Order(NamedTuple):
+    """A request that has yet to be admitted. Its functions are called on the supervisor's loop."""
+
+    subject: Subject
+    make_request: Callable[[], Request]
+    find_seat: Callable[[Request], Seat | None] = lambda _: None  # in a session
+
+
 class Client:
-    """Sends requests over a bridge. `make_request` is called on the supervisor's loop, and may refuse."""
+    """Sends requests over a bridge."""
 
     def __init__(self, dispatcher: Dispatcher, bridge: Bridge) -> None:
         self.dispatcher = dispatcher
         self.supervisor = dispatcher.supervisor
         self.bridge = bridge
 
-    def finish(
-        self, subject: Subject, make_request: Callable[[], Request], session: SessionState | None = None
-    ) -> Awaitable[Result]:
+    def finish(self, order: Order, on_admission: Callable[[Run], object] = id) -> Awaitable[Result]:
         """Run a request to its end."""
 
         async def work() -> Result:
-            run = Run(await self.dispatcher.admit(subject, make_request))
-            return await self.dispatcher.run(subject, run, session)
+            on_admission(run := Run(await self.dispatcher.admit(order.subject, order.make_request)))
+            return await self.dispatcher.run(order.subject, run, order.find_seat(run.request))
 
         return self.bridge.run(work)
 
     @asynccontextmanager
-    async def follow(
-        self, subject: Subject, make_request: Callable[[], Request], session: SessionState | None = None
-    ) -> AsyncIterator[Events]:
+    async def follow(self, order: Order) -> AsyncIterator[Events]:
         """Run a request for as long as the block lasts, with its events as they happen."""
         started: list[Stream] = []
 
         async def start() -> None:
-            stream = Stream(await self.dispatcher.admit(subject, make_request))
-            perform = partial(self.dispatcher.run, subject, session=session)
+            stream = Stream(request := await self.dispatcher.admit(order.subject, order.make_request))
+            perform = partial(self.dispatcher.run, order.subject, seat=order.find_seat(request))
             self.supervisor.nursery.start_soon(stream.perform, perform)
             started.append(stream)
 

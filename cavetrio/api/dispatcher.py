@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import loops
 from ..audit.recorder import Recorder
 from ..audit.records import Subject
+from ..errors import SandboxError
 from ..results import Result
 from ..supervisor import failures
-from ..supervisor.core import Supervisor
+from ..supervisor.core import Seat, Supervisor
 from ..supervisor.host_functions import HostFunctions
 from ..supervisor.request import Request
 from ..supervisor.run import Run
-from ..supervisor.session import SessionState
 from ..supervisor.setup import Options, prepare
 
-R = TypeVar("R", bound=Request)
+if TYPE_CHECKING:
+    from ..supervisor.sessions.state import SessionState
+
+R = TypeVar("R")
 
 
 class Dispatcher:
@@ -27,6 +30,7 @@ class Dispatcher:
     def __init__(self, options: Options, host_functions: HostFunctions) -> None:
         self.supervisor = Supervisor(options, host_functions)
         self._recorder = Recorder(lambda: (self._policy_digest, self.supervisor.setup.level.name))
+        self._sessions: set[SessionState] = set()
 
     async def serve(self) -> None:
         """Returns once it has been closed, every process has gone and every record is written."""
@@ -34,6 +38,8 @@ class Dispatcher:
             await self.supervisor.serve()
         finally:
             with loops.cancel_scope(shield=True):
+                for session in list(self._sessions):
+                    await self._record_background(session)
                 await self._recorder.aclose()
 
     def close(self) -> None:
@@ -74,11 +80,47 @@ class Dispatcher:
                 await self._recorder.record_refusal(subject, error)
             raise
 
-    def run(self, subject: Subject, run: Run, session: SessionState | None = None) -> Awaitable[Result]:
-        return (
-            self._record(subject, run, session) if self._recorder.is_on else self.supervisor.run(run, session)
-        )
+    def run(self, subject: Subject, run: Run, seat: Seat | None = None) -> Awaitable[Result]:
+        running = self.supervisor.run(run, seat)
+        return self._record(subject, run, running) if self._recorder.is_on else running
 
-    async def _record(self, subject: Subject, run: Run, session: SessionState | None) -> Result:
+    async def _record(self, subject: Subject, run: Run, running: Awaitable[Result]) -> Result:
         with self.supervisor.holding_open():
-            return await self._recorder.record(subject, run, self.supervisor.run(run, session))
+            return await self._recorder.record(subject, run, running)
+
+    async def expose(
+        self, subject: Subject, make_request: Callable[[], Request], session: SessionState, port: int
+    ) -> int:
+        async def expose() -> Result:
+            with session.home.in_use():
+                try:
+                    return Result(await session.ports.expose(port, request))
+                except OSError as error:
+                    raise failures.host_exhausted(error) from None
+
+        request = await self.admit(subject, make_request)
+        exposed = await (self._record(subject, Run(request), expose()) if self._recorder.is_on else expose())
+        return int(exposed.value)
+
+    async def open_session(self, run: Run, session: SessionState) -> None:
+        await self.supervisor.open_session(run, session)
+        self._sessions.add(session)
+
+    async def close_session(self, session: SessionState, ending: SandboxError | None = None) -> None:
+        with self.supervisor.holding_open():
+            await self.supervisor.close_session(session, ending)
+            await self._record_background(session)
+
+    async def _record_background(self, session: SessionState) -> None:
+        """The connections and denials of a closed session that belong to none of its requests."""
+
+        async def has_ended() -> Result:
+            return Result()
+
+        if session in self._sessions:
+            self._sessions.remove(session)
+            run = session.home.background()
+            if run and (run.transcript.connections or run.transcript.denials) and self._recorder.is_on:
+                await self._recorder.record(
+                    Subject("background", None, session.id, session.labels), run, has_ended()
+                )

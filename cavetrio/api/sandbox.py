@@ -5,20 +5,30 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ..audit.records import Subject, program_of
 from ..policy import PolicySource
 from ..results import Result, Tool
 from ..supervisor.arguments import Arguments, PathLike, check_keywords, find_tool
-from ..supervisor.request import Request
 from ..supervisor.setup import Options
-from .client import Client, open_client
-from .session import Session, open_session
+from .client import Client, Order, open_client
 from .stream import Events
 
 if TYPE_CHECKING:
     from ..audit.log import AuditTarget
+    from .session import Session
+
+
+class SessionOptions(TypedDict, total=False):
+    """What a session is opened with."""
+
+    workspace: PathLike | None  # a host folder, in place of a new and empty one
+    env: Mapping[str, str] | None
+    secrets: Mapping[str, str] | None
+    labels: Mapping[str, str] | None  # for its audit records and spans
+    idle_timeout: float | None  # seconds without use, after which it is closed
 
 
 class Sandbox:
@@ -26,6 +36,7 @@ class Sandbox:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._sessions: dict[str, Session] = {}
 
     @property
     def tools(self) -> Mapping[str, Tool]:
@@ -39,7 +50,7 @@ class Sandbox:
         self, tool: str, params: Mapping[str, Any] | None = None, **arguments: Unpack[Arguments]
     ) -> Result:
         """Run one tool in a fresh worker."""
-        return await self._client.finish(*self._tool_call(tool, params, arguments))
+        return await self._client.finish(self._tool_call(tool, params, arguments))
 
     async def run(
         self,
@@ -50,13 +61,13 @@ class Sandbox:
         **arguments: Unpack[Arguments],
     ) -> Result:
         """Run a program with these arguments, and no shell. A non-zero `exit_code` is not an error."""
-        return await self._client.finish(*self._command(command, stdin, cwd, arguments))
+        return await self._client.finish(self._command(command, stdin, cwd, arguments))
 
     def stream(
         self, tool: str, params: Mapping[str, Any] | None = None, **arguments: Unpack[Arguments]
     ) -> AbstractAsyncContextManager[Events]:
         """`call`, with its events as they happen. Leaving the block ends the call."""
-        return self._client.follow(*self._tool_call(tool, params, arguments))
+        return self._client.follow(self._tool_call(tool, params, arguments))
 
     def stream_run(
         self,
@@ -67,35 +78,58 @@ class Sandbox:
         **arguments: Unpack[Arguments],
     ) -> AbstractAsyncContextManager[Events]:
         """`run`, with its events as they happen. Leaving the block ends the command."""
-        return self._client.follow(*self._command(command, stdin, cwd, arguments))
+        return self._client.follow(self._command(command, stdin, cwd, arguments))
 
-    def session(
-        self,
-        *,
-        workspace: PathLike | None = None,
-        env: Mapping[str, str] | None = None,
-        secrets: Mapping[str, str] | None = None,
-    ) -> AbstractAsyncContextManager[Session]:
-        """Start a Python interpreter that keeps its state. Leaving the block ends all that it started."""
-        return open_session(self._client, {"workspace": workspace, "env": env, "secrets": secrets})
+    @property
+    def sessions(self) -> Mapping[str, Session]:
+        """Those that are open, by their ids."""
+        return MappingProxyType(
+            {id: session for id, session in self._sessions.copy().items() if not session.closed}
+        )
 
-    def _tool_call(
-        self, name: str, params: Mapping[str, Any] | None, arguments: Arguments
-    ) -> tuple[Subject, Callable[[], Request]]:
+    async def open_session(self, **options: Unpack[SessionOptions]) -> Session:
+        """Start a session, which lasts until its `close`, its `idle_timeout` or the end of the sandbox."""
+        from .session import open_session
+
+        check_keywords(options, SessionOptions)
+        arguments = Arguments(
+            workspace=options.get("workspace"), env=options.get("env"), secrets=options.get("secrets")
+        )
+        session = await open_session(
+            self._client, arguments, options.get("labels"), options.get("idle_timeout")
+        )
+        for id, each in self._sessions.copy().items():
+            if each.closed:
+                self._sessions.pop(id, None)
+        self._sessions[session.id] = session
+        return session
+
+    @asynccontextmanager
+    async def session(self, **options: Unpack[SessionOptions]) -> AsyncIterator[Session]:
+        """`open_session`, for a block. Leaving the block ends all that the session started."""
+        session = await self.open_session(**options)
+        try:
+            yield session
+        finally:
+            self._sessions.pop(session.id, None)
+            await session.close()
+
+    def _tool_call(self, name: str, params: Mapping[str, Any] | None, arguments: Arguments) -> Order:
         check_keywords(arguments, Arguments)
         supervisor = self._client.supervisor
-        return (
+        return Order(
             Subject("call", name),
             lambda: supervisor.admission.tool_call(find_tool(supervisor.tools, name), params, arguments),
         )
 
     def _command(
         self, command: Sequence[PathLike], stdin: object, cwd: PathLike | None, arguments: Arguments
-    ) -> tuple[Subject, Callable[[], Request]]:
+    ) -> Order:
         check_keywords(arguments, Arguments)
         admission = self._client.supervisor.admission
-        return Subject("command", program_of(command)), partial(
-            admission.command, command, stdin, cwd, arguments
+        return Order(
+            Subject("command", program_of(command)),
+            partial(admission.command, command, stdin, cwd, arguments),
         )
 
 

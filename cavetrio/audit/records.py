@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -21,14 +22,16 @@ VERSION = 1
 _PLAIN_NAME = re.compile(r"[\w.+-]{1,100}")
 
 Record = dict[str, Any]
+Kind = Literal["call", "command", "step", "shell", "process", "file", "port", "background"]
 
 
 class Subject(NamedTuple):
     """What a record is about, as far as that is known before its request has been checked."""
 
-    kind: Literal["call", "command", "step"]
+    kind: Kind
     name: object  # of the tool or the program, as the caller gave it
     session: str | None = None
+    labels: Mapping[str, str] = MappingProxyType({})
 
 
 def program_of(command: object) -> object:
@@ -50,7 +53,7 @@ def find_tracer() -> Any:
 
 def _name_of(kind: str, subject: object) -> str | None:
     """The tool or the program, unless it could be a whole command line or other text in the wrong place."""
-    if kind == "command" and isinstance(subject, str | bytes | os.PathLike):
+    if kind in ("command", "process") and isinstance(subject, str | bytes | os.PathLike):
         path = os.fsdecode(subject)
         subject = None if re.search(r"[\s=:]", path) else os.path.basename(path)
     return subject if isinstance(subject, str) and _PLAIN_NAME.fullmatch(subject) else None
@@ -63,6 +66,7 @@ def begin(subject: Subject, policy: str, isolation: str) -> Record:
         "kind": subject.kind,
         "name": _name_of(subject.kind, subject.name),
         "session": subject.session,
+        "labels": dict(subject.labels),
         "policy": policy,
         "isolation": isolation,
         "ending": "ok",
@@ -106,7 +110,8 @@ def span_for(tracer: Any, record: Record) -> Iterator[None]:
             yield
         finally:
             fields = record | record["usage"] | {key: len(record[key]) for key in ("denials", "connections")}
-            skipped = ("version", "time", "usage")
+            fields |= {f"label.{name}": value for name, value in record["labels"].items()}
+            skipped = ("version", "time", "usage", "labels")
             span.set_attributes(
                 {
                     f"cavetrio.{key}": each

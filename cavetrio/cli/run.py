@@ -11,7 +11,7 @@ import attrs
 import click
 import trio
 
-from ..api.client import open_client
+from ..api.client import Order, open_client
 from ..audit.records import Subject
 from ..errors import SandboxError
 from ..linux.processes import fill_closed_streams
@@ -81,8 +81,10 @@ def run(
             with Streams(passes_output=not as_json) as streams:
                 # Not `stream_run`, whose stdin cannot be endless, or a terminal.
                 async with client.follow(
-                    Subject("command", command[0]),
-                    lambda: streams.attach(admission.command(command, None, cwd, arguments)),
+                    Order(
+                        Subject("command", command[0]),
+                        lambda: streams.attach(admission.command(command, None, cwd, arguments)),
+                    )
                 ) as events:
                     async for event in events:
                         if event.kind in ("stdout", "stderr") and not as_json:

@@ -133,7 +133,6 @@ class Streams:
             command,
             env={"TERM": os.environ.get("TERM", "dumb"), **command.env},
             descriptors=[theirs.fileno()],
-            terminal=[stream for stream in (0, 1, 2) if os.isatty(stream)],
         )
 
     def _serve_terminal(self, link: socket.socket) -> None:

@@ -57,6 +57,15 @@ class StandIns:
         flags = flags & (_OPCODE | _RECURSION_DESIRED) | _IS_RESPONSE | _AUTHORITATIVE_WITH_RECURSION | code
         return _HEADER.pack(ident, flags, bool(question), bool(record), 0, 0) + question + record
 
+    def lists_name_in(self, query: bytes) -> bool:
+        try:
+            return (parsed := _read_question(query)) is not None and self._lists(canonical_host(parsed[0]))
+        except ValueError:
+            return False
+
+    def _lists(self, host: str) -> bool:
+        return any(host_matches(entry.host, host) for entry in self._destinations)
+
     def _look_up(self, name: str) -> tuple[int, str | None]:
         try:
             host = canonical_host(name)
@@ -66,7 +75,7 @@ class StandIns:
             return _NO_ERROR, host
         if is_address(host) or host.endswith(".arpa"):  # libraries make reverse look-ups unasked
             return _NO_SUCH_NAME, None
-        if not any(host_matches(entry.host, host) for entry in self._destinations):
+        if not self._lists(host):
             self._report(PolicyRefusal(host, f"{allow_hint(host, 443)}  # with :PORT unless the port is 443"))
             return _NO_SUCH_NAME, None
         if len(self._addresses) < len(self.names):

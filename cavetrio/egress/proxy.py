@@ -88,6 +88,9 @@ class CallEgress:
     def answer_dns(self, query: bytes) -> bytes | None:
         return self._stand_ins.answer(query)
 
+    def lists_name_in(self, query: bytes) -> bool:
+        return self._stand_ins.lists_name_in(query)
+
     def deny_address(self, address: str, port: int) -> None:
         """Records a `connect()` that the keeper refused, under its name if the address is a stand-in."""
         host = canonical_host(address)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from .protocols import IsolationLevel
 
 
+_HAS_NOT_EXECUTED = 0x40  # PF_FORKNOEXEC
+
+
 class SyscallBroker:
     """The reader of the seccomp listener, which answers each call or passes it to a `CellBroker`."""
 
@@ -73,18 +76,24 @@ class SyscallBroker:
         role, broker = self._blueprint["role"], self._level.broker_of(call)
         if role == "sessions":
             return broker.is_alone(call)  # the worker makes its sleeping copy
-        if role == "commands" and processes.status_field(call.thread, b"PPid") == self._template:
-            broker.may_start_command = True
-            return True
-        return False
+        return role == "commands" and self._is_worker(call.thread)
+
+    def _is_worker(self, pid: int) -> bool:
+        return processes.status_field(pid, b"PPid") == self._template
+
+    def _is_starting_a_command(self, thread: int) -> bool:
+        """Where no subprocesses are allowed: whether it is a worker's child that has run no program yet."""
+        if self._blueprint["role"] != "commands" or self._blueprint["executable"] is not None:
+            return False
+        process = processes.ProcStat(f"/proc/{processes.status_field(thread, b'Tgid')}")
+        return bool(process.flags & _HAS_NOT_EXECUTED) and self._is_worker(process.parent)
 
     def _decide_exec(self, call: Notification, name: str) -> None:
         if call.thread == self._template and not self._template_has_started:
             self._template_has_started = True
             return call.proceed()
         broker = self._level.broker_of(call)
-        if broker.may_start_command:
-            broker.may_start_command = False
+        if self._is_starting_a_command(call.thread):
             return call.proceed()
         # A missing file raises, so that a search of PATH goes on to the next folder.
         if (program := _named_program(call, name)) in self._blueprint["programs"]:

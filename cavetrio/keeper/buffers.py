@@ -6,7 +6,7 @@ import os
 import time
 
 from ..linux import socket_table
-from .tree import PAGE, Process
+from .tree import PAGE, ProcessState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Buffers:
         self._cost = 0.0
         self._sockets = 0
 
-    def measure(self, tree: list[Process]) -> int:
+    def measure(self, tree: list[ProcessState]) -> int:
         """The bytes that they held at the last whole survey."""
         now = time.monotonic()
         self._due = self._due or now + _FIRST_SURVEY
@@ -46,7 +46,7 @@ class Buffers:
             self._survey, self._cost, self._due = None, 0.0, now + min(pause, _SLOWEST_SURVEY)
         return self._held
 
-    def _take_stock(self, tree: list[Process]) -> Iterator[None]:
+    def _take_stock(self, tree: list[ProcessState]) -> Iterator[None]:
         inodes: dict[str, set[int]] = {"pipe": set(), "socket": set()}
         for process in tree:
             for target in _open_files(process.folder):

@@ -10,9 +10,12 @@ from ..linux.processes import SIGCONT, interrupt, open_pidfd, send_signal
 from ..linux.sockets import Socket
 from ..wire import cell_messages as messages
 from ..wire import packets
+from ..wire.job_messages import KeepJobs
 from . import roles
 from .freezer import Freezer, read_clocks
-from .meter import Meter
+from .jobs import JobWatcher
+from .meter import Meter, pause_after_look
+from .totals import SessionTotals
 from .tree import look_at
 
 TYPE_CHECKING = False
@@ -26,13 +29,13 @@ if TYPE_CHECKING:
 
 _QUICKEST_LOOK = 0.005
 _SLOWEST_LOOK = 0.05
-_SHARE_OF_A_CORE = 0.03
 # A waiting worker has run the user's modules, so it is watched too, less and less often.
 _FIRST_IDLE_LOOK = 0.1
 _SLOWEST_IDLE_LOOK = 2.0
 # The supervisor's own deadline comes first, unless its thread is stalled.
 _DEADLINE_GRACE = 0.05
 _QUICK_STEP_MS = 2
+_LONGEST_POLL = 3600.0
 
 
 class Cell:
@@ -50,7 +53,8 @@ class Cell:
         self._link = link
         self._workspace = shown[0] if (shown := order.view["workspace"]) else backend.workspace
         self._meter = Meter(blueprint, order.plan, backend.host_folders, size_notes)
-        self._is_session = blueprint["role"] == "sessions"
+        self._cpu_limit = order.plan["cpu"]
+        self._is_session = False  # its worker is one that a session keeps
         self._runs_commands = blueprint["role"] == "commands"
         self._has_killed = False
         self._has_begun = False
@@ -70,21 +74,26 @@ class Cell:
         self._announce_ready(is_new=True)
         incoming = select.poll()
         incoming.register(self._link, select.POLLIN)
+        try:
+            self._obey_until_hung_up(incoming)
+        except EOFError:
+            return
+        finally:
+            self._meter.join_totals(None)
+
+    def _obey_until_hung_up(self, incoming: select.poll) -> None:
         pause = _FIRST_IDLE_LOOK
         while True:
             # A command's worker runs nothing of the user's while it waits.
             if not incoming.poll(None if self._deadline is None and self._runs_commands else pause * 1000):
                 pause = self._look(self._deadline) if self._deadline else self._look_between_calls(pause)
                 continue
-            try:
-                message, _ = packets.receive(self._link)
-            except EOFError:
-                return
+            message, handles = packets.receive(self._link)
             self._deadline, self._clocks = None, {}
-            self._obey(message, incoming)
+            self._obey(message, handles, incoming)
             pause = _QUICKEST_LOOK if self._deadline else _FIRST_IDLE_LOOK
 
-    def _obey(self, order: Message, incoming: select.poll) -> None:
+    def _obey(self, order: Message, handles: list[int], incoming: select.poll) -> None:
         match order:
             case messages.Begin():
                 self._begin(incoming, order.began, order.deadline)
@@ -111,6 +120,26 @@ class Cell:
                 self._roll_back(spare_copy=order.spare_copy)
             case messages.Share():
                 self._send(messages.Shared(), self._backend.share())
+            case messages.KeepWorker():
+                self._is_session = True
+            case messages.JoinTotals():
+                self._meter.join_totals(SessionTotals(handles[0], order.slot, order.limits))
+            case KeepJobs():
+                self._keep_jobs(incoming)
+
+    def _keep_jobs(self, incoming: select.poll) -> None:
+        """Serve a session's launcher until the order to end it."""
+        self._meter.begin()
+        watcher = JobWatcher(self._backend, self._meter, self._cpu_limit, self._send)
+        while True:
+            if (wait := watcher.next_look - time.monotonic()) <= 0:
+                watcher.look()
+            elif incoming.poll(min(wait, _LONGEST_POLL) * 1000):
+                order, handles = packets.receive(self._link)
+                if not watcher.obey(order):
+                    self._obey(order, handles, incoming)
+                    if isinstance(order, messages.End | messages.Renew):
+                        return
 
     def _send(self, message: Message, handles: Sequence[int] = ()) -> None:
         try:
@@ -148,8 +177,7 @@ class Cell:
         self._enforce()
         if not (self._has_killed or self._is_halted):
             self._keep_time(deadline)
-        cost = time.thread_time() - cost_before
-        return max(_QUICKEST_LOOK, min(cost / _SHARE_OF_A_CORE, _SLOWEST_LOOK))
+        return pause_after_look(time.thread_time() - cost_before)
 
     def _keep_time(self, deadline: float) -> None:
         """Enforce the deadline.
@@ -300,14 +328,18 @@ class Cell:
 
     def _renew(self) -> None:
         self._kill(spare_copy=False)
-        self._has_killed = self._has_begun = False
+        self._has_killed = self._has_begun = self._is_session = False
+        self._meter.join_totals(None)
         is_new = self._backend.renew()
         self._meter.reset()
         self._announce_ready(is_new=is_new)
 
     def _announce_ready(self, *, is_new: bool) -> None:
+        loopback = self._backend.loopback_address()
         if not is_new:
-            return self._send(messages.Ready())
+            return self._send(messages.Ready(loopback))
         ruleset, folder_times = self._backend.ruleset()
         handles = [ruleset, os.open(self._backend.workspace, os.O_RDONLY | os.O_DIRECTORY)]
-        self._send(messages.Renewed(self._workspace, self._backend.environment, folder_times), handles)
+        self._send(
+            messages.Renewed(loopback, self._workspace, self._backend.environment, folder_times), handles
+        )

@@ -6,6 +6,7 @@ import _socket
 import _thread
 import errno
 
+from ..linux.marks import job_mark
 from ..linux.sockets import Socket
 from ..wire import packets
 from ..wire.cell_messages import Denied
@@ -39,7 +40,6 @@ class CellBroker:
         self.link = link
         self.proxy_link = proxy_link  # takes the connections that the supervisor is to serve
         self.guard: GuardLink | None = None  # if the cell shows any of the host's own folders
-        self.may_start_command = False
         self._waiting: set[Notification] = set()
 
     def is_alone(self, call: Notification) -> bool:
@@ -98,6 +98,8 @@ class CellBroker:
         try:
             call.check_waiting()
             if self.link:
-                packets.send(self.link, Denied(kind, target), flags=_socket.MSG_DONTWAIT)
+                packets.send(
+                    self.link, Denied(kind, target, job_mark(call.thread)), flags=_socket.MSG_DONTWAIT
+                )
         except OSError:
             return  # the call is over, or the supervisor has more reports than it has read

@@ -22,7 +22,7 @@ from .tree import PAGE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .growth import Identity
-    from .tree import Process
+    from .tree import ProcessState
 
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which no new file's times are behind
 _PARTS = 16  # one such part of the limit is written before the first walk, and between two
@@ -74,7 +74,7 @@ class DiskGauge:
         self._written_at_survey = self._written_at_detour = self._credit_at_survey = 0
         self._places: set[str] = set()
 
-    def has_passed(self, allowance: int, tree: list[Process], orphans_written: int) -> bool:
+    def has_passed(self, allowance: int, tree: list[ProcessState], orphans_written: int) -> bool:
         if not self._roots:
             return False
         self._take_notes()
@@ -184,7 +184,7 @@ class DiskGauge:
             self._seen_late += late
             self._unseen = max(self._unseen, min(self._unseen + late, written, self._disk_growth()))
 
-    def _written_by(self, process: Process) -> int:
+    def _written_by(self, process: ProcessState) -> int:
         try:
             counters = read_proc(process.folder + "/io")
         except OSError:

@@ -11,7 +11,7 @@ from .growth import identity
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .growth import Identity
-    from .tree import Process
+    from .tree import ProcessState
 
 _MOST_DESCRIPTORS = 2000  # so that a great many do not hold up the other limits
 _MOST_NAMELESS = 32  # mappings of removed files; each of multiprocessing's semaphores is one
@@ -21,7 +21,7 @@ _ANONYMOUS = (b"/dev/zero", b"/SYSV")
 class HeldFiles:
     """The files that some processes have open or mapped for writing, at one moment."""
 
-    def __init__(self, tree: list[Process], ignored_device: int | None) -> None:
+    def __init__(self, tree: list[ProcessState], ignored_device: int | None) -> None:
         self.files: dict[Identity, tuple[str, os.stat_result]] = {}  # with a path that leads to each
         self.places: set[str] = set()  # the folders of those files, and the working directories
         self.has_gaps = False  # some file may be held in a way that hides its size

@@ -10,16 +10,19 @@ import os
 from ..wire import layout
 from .disk import DiskGauge
 from .memory import MemoryGauge
-from .tree import Process, look_at
+from .tree import ProcessState, look_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from resource import struct_rusage
 
     from ..wire.blueprint import Blueprint, CellPlan
+    from .totals import SessionTotals
 
-_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _BLOCK = 512
+_QUICKEST_LOOK, _SLOWEST_LOOK = 0.005, 0.05  # seconds
+_SHARE_OF_A_CORE = 0.03
 
 
 class Meter:
@@ -33,6 +36,7 @@ class Meter:
         self._has_own_network = blueprint["level"] == "namespaces"
         own_filesystem = layout.SCRATCH if blueprint["level"] == "namespaces" else None
         self._disk = DiskGauge(self._limits["disk"], host_folders, own_filesystem, size_notes)
+        self._totals: SessionTotals | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -60,22 +64,47 @@ class Meter:
         """Ignore a full disk until there is room again, so that a step after a rollback can clear it."""
         self._was_full = True
 
+    def start_disk_afresh(self) -> None:
+        self._disk.reset()
+        self._orphans_written = 0
+        self.excuse_full_disk()
+
+    def join_totals(self, totals: SessionTotals | None) -> None:
+        if self._totals:
+            self._totals.close()
+        self._totals = totals
+
     def check(self, pids: list[int], scratch_used: int, scratch_is_full: bool) -> str | None:
-        self._was_full &= scratch_is_full
+        """The limit that the tree has passed, if any."""
         tree = look_at(pids)
-        live = [process for process in tree if process.is_live]
-        limits = self._limits
-        if len(live) - self._own_processes > limits["processes"]:
-            return "processes"
-        if sum(process.threads for process in tree) - self._own_processes > limits["threads"]:
-            return "threads"
-        if self._measure_cpu(tree) - self._cpu_before > limits["cpu"]:
+        if self._measure_cpu(tree) - self._cpu_before > self._limits["cpu"]:
             return "cpu"
-        if self.memory.measure(live, scratch_used) > limits["memory"]:
+        return self.check_holdings(tree, self._own_processes, scratch_used, scratch_is_full)
+
+    def check_holdings(
+        self, tree: list[ProcessState], own_processes: int, scratch_used: int, scratch_is_full: bool
+    ) -> str | None:
+        """`check`, but for CPU time. So many of the processes are the sandbox's own."""
+        self._was_full &= scratch_is_full
+        live = [process for process in tree if process.is_live]
+        allowed = [self._limits["memory"], self._limits["processes"], self._limits["threads"]]
+        if self._totals:
+            allowed = list(map(min, allowed, self._totals.room()))
+        self.memory.limit, most_processes, most_threads = allowed
+        processes = max(len(live) - own_processes, 0)
+        threads = max(sum(process.threads for process in tree) - own_processes, 0)
+        if processes > most_processes:
+            return "processes"
+        if threads > most_threads:
+            return "threads"
+        self.memory.is_published = self._totals is not None
+        if self.memory.measure(live, scratch_used) > self.memory.limit:
             return "memory"
+        if self._totals:
+            self._totals.publish(min(self.memory.current, self.memory.limit), processes, threads)
         if scratch_is_full and not self._was_full:
             return "disk"
-        if self._disk.has_passed(limits["disk"] - scratch_used, tree, self._orphans_written):
+        if self._disk.has_passed(self._limits["disk"] - scratch_used, tree, self._orphans_written):
             return "disk"
         return None
 
@@ -89,13 +118,18 @@ class Meter:
         self.orphans_seconds += usage.ru_utime + usage.ru_stime
         self._orphans_written += usage.ru_oublock * _BLOCK
 
-    def _measure_cpu(self, tree: list[Process]) -> float:
+    def _measure_cpu(self, tree: list[ProcessState]) -> float:
         # The kernel's count misses children that nobody waits for; ours, those that fit between two looks.
         ticks = {process.identity: process.own_ticks for process in tree}
         self._ticks_of_the_gone += sum(spent for who, spent in self._ticks.items() if who not in ticks)
         self._ticks = ticks
         own = sum(ticks.values())
-        seen = (own + self._ticks_of_the_gone) / _TICKS_A_SECOND
-        waited_for = (own + sum(process.reaped_ticks for process in tree)) / _TICKS_A_SECOND
+        seen = (own + self._ticks_of_the_gone) / TICKS_A_SECOND
+        waited_for = (own + sum(process.reaped_ticks for process in tree)) / TICKS_A_SECOND
         self.cpu_seconds = max(self.cpu_seconds, seen, waited_for + self.orphans_seconds)
         return self.cpu_seconds
+
+
+def pause_after_look(cost: float) -> float:
+    """The seconds until the next look at running work, after one that took so much CPU time."""
+    return max(_QUICKEST_LOOK, min(cost / _SHARE_OF_A_CORE, _SLOWEST_LOOK))

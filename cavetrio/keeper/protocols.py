@@ -32,6 +32,9 @@ class CellBackend(Protocol):
 
     def reap(self) -> list[tuple[int, int, struct_rusage]]: ...
     def disk_usage(self, *, exactly: bool) -> tuple[int, bool]: ...
+    def loopback_address(self) -> str | None:
+        """The one of the host's that its servers listen on, if it has no loopback of its own."""
+
     def share(self) -> list[int]:
         """Descriptors with which another cell can use this one's scratch space and loopback."""
 

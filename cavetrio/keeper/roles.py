@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-    from .tree import Process
+    from .tree import ProcessState
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _IS_ARM = os.uname().machine == "aarch64"
@@ -27,7 +27,7 @@ _POLLS = (22, 72, 73, 441) if _IS_ARM else (7, 23, 232, 270, 271, 281, 441)  # e
 _MOST_DESCRIPTORS = 256  # that are looked at in one process
 
 
-def find_worker(tree: list[Process], restored: int | None) -> Process | None:
+def find_worker(tree: list[ProcessState], restored: int | None) -> ProcessState | None:
     """The template's child, or else the copy that has taken its place."""
     parents = {os.getpid(), *(process.pid for process in tree)}
     for process in tree:
@@ -36,13 +36,13 @@ def find_worker(tree: list[Process], restored: int | None) -> Process | None:
     return None
 
 
-def find_copy(tree: list[Process]) -> Process | None:
+def find_copy(tree: list[ProcessState]) -> ProcessState | None:
     name = layout.SAVED_STATE.encode()
     return next((process for process in reversed(tree) if process.is_live and process.name == name), None)
 
 
 def from_earlier_steps(
-    tree: list[Process], own: Collection[int], began: float, counted: Collection[tuple[int, int]]
+    tree: list[ProcessState], own: Collection[int], began: float, counted: Collection[tuple[int, int]]
 ) -> set[int]:
     """Those that were there when the step `began`, and their descendants. `own` are the worker and its copy.
 
@@ -56,7 +56,7 @@ def from_earlier_steps(
     return found
 
 
-def waits_for_host(tree: list[Process], worker: Process) -> bool:
+def waits_for_host(tree: list[ProcessState], worker: ProcessState) -> bool:
     """Whether a thread is blocked on what the host serves: the channel, a standard stream or the network.
 
     A wrong yes gains the work little, as the supervisor gives back no more time than its own stall took.
@@ -70,7 +70,7 @@ def waits_for_host(tree: list[Process], worker: Process) -> bool:
         return True  # it is then frozen rather than killed, and the supervisor looks for itself
 
 
-def _is_blocked(process: Process, served: set[str], inputs: set[str]) -> bool:
+def _is_blocked(process: ProcessState, served: set[str], inputs: set[str]) -> bool:
     """What a poll waits for cannot be seen, so there it is enough to hold a connection or one of `inputs`."""
     polls = False
     try:

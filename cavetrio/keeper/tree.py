@@ -12,7 +12,7 @@ _VAST = 4 << 30  # bytes of address space, whose page tables could take 8 MiB
 _ANONYMOUS = b" /dev/zero (deleted)\n"
 
 
-class Process:
+class ProcessState:
     """One process's parent, CPU time and memory, as /proc showed them at one moment."""
 
     def __init__(self, pid: int) -> None:
@@ -37,7 +37,7 @@ class Process:
         is_vast = stat.virtual_bytes > _VAST
         self.page_tables = KIB * proc_field(read_proc(self.folder + "/status"), b"VmPTE") if is_vast else 0
 
-    def shares_memory(self, parent: Process) -> bool:
+    def shares_memory(self, parent: ProcessState) -> bool:
         """Whether it runs in its parent's memory, as between a `vfork` and its `exec`."""
         try:
             return share_memory(self.pid, parent.pid)
@@ -80,11 +80,11 @@ class Process:
         return sizes
 
 
-def look_at(pids: list[int]) -> list[Process]:
+def look_at(pids: list[int]) -> list[ProcessState]:
     tree = []
     for pid in pids:
         try:
-            tree.append(Process(pid))
+            tree.append(ProcessState(pid))
         except (OSError, IndexError):
             continue  # it has just ended
     return tree

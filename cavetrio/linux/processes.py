@@ -34,11 +34,16 @@ def open_pidfd(pid: int) -> int:
     return syscall("pidfd_open", pid, 0)
 
 
-def kill_by_pidfd(pidfd: int) -> None:
+def kill_by_pidfd(pidfd: int, number: int = SIGKILL) -> None:
     try:
-        syscall("pidfd_send_signal", pidfd, SIGKILL, None, 0)
+        syscall("pidfd_send_signal", pidfd, number, None, 0)
     except ProcessLookupError:
         return
+
+
+def pid_of(pidfd: int) -> int:
+    """As this process sees it. It is not positive if that one has gone, or if this is no pidfd."""
+    return proc_field(read_proc(f"/proc/self/fdinfo/{pidfd}"), b"Pid")
 
 
 def memory_file(name: str) -> int:
@@ -57,6 +62,7 @@ class ProcStat:
     """The fields of a process's or a thread's `stat` file in /proc. Raises OSError if it has gone."""
 
     __slots__ = (
+        "arguments",
         "faults",
         "flags",
         "ignored_signals",
@@ -77,7 +83,7 @@ class ProcStat:
     def __init__(self, folder: str) -> None:
         # The name may hold anything, even spaces and brackets.
         head, _, tail = read_proc(folder + "/stat").rpartition(b")")
-        fields = tail.split(None, 31)  # proc(5) numbers the first of these 3
+        fields = tail.split()  # proc(5) numbers the first of these 3
         if not fields:
             raise ProcessLookupError(errno.ESRCH, "it has just ended", folder)
         self.name = head.partition(b"(")[2]
@@ -95,6 +101,7 @@ class ProcStat:
         self.virtual_bytes = int(fields[20])
         self.resident_pages = int(fields[21])
         self.ignored_signals = int(fields[30])  # signal N is bit N - 1
+        self.arguments = fields[45:47]  # the addresses at which the command line starts and ends
 
 
 def proc_field(text: bytes, name: bytes) -> int:
@@ -164,6 +171,14 @@ def wait_for_exit(pid: int) -> None:
         raise
     with Descriptor(process):
         poll_one(process, select.POLLIN, None)
+
+
+def erase_command_line(name: bytes) -> None:
+    """Have `ps` show this name alone for this process."""
+    import ctypes
+
+    start, end = map(int, ProcStat("/proc/self").arguments)
+    ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
 
 
 def fill_closed_streams() -> None:

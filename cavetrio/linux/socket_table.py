@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+_LISTENING_IN_PROC = "0A"
 USUAL_BUFFER = 208 << 10  # of a local socket
 
 _SOCK_DIAG = 4
@@ -89,4 +90,24 @@ def _attributes(data: bytes) -> dict[int, bytes]:
         size, number = struct.unpack_from("HH", data, at)
         found[number] = data[at + 4 : at + size]
         at += -(-size // 4) * 4
+    return found
+
+
+def tcp_listeners(pid: int | str = "self") -> list[tuple[str, int]]:
+    """The addresses and ports that are listened on in a process's network. One of IPv6 is left in hex."""
+    found = []
+    for table in ("tcp", "tcp6"):
+        try:
+            with open(f"/proc/{pid}/net/{table}") as rows:
+                next(rows)
+                for row in rows:
+                    _, local, _, state, *_ = row.split()
+                    if state != _LISTENING_IN_PROC:
+                        break  # they come first
+                    address, _, port = local.partition(":")
+                    if table == "tcp":
+                        address = ".".join(map(str, struct.pack("I", int(address, 16))))
+                    found.append((address, int(port, 16)))
+        except (FileNotFoundError, ProcessLookupError):
+            continue  # there is no IPv6, or it has gone
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -20,6 +21,8 @@ Files = Mapping[str, bytes | bytearray | memoryview | str]
 # The kernel's limits on what a program is started with: one argument or variable, and all together.
 _LONGEST_WORD = 32 * os.sysconf("SC_PAGE_SIZE") - 1
 _LONGEST_COMMAND = min(os.sysconf("SC_ARG_MAX"), 6 << 20)
+_LONGEST_PATH = 4095
+_MOST_LABELS, _LONGEST_LABEL = 64, 1000
 _OVERHEAD = 9  # of an argument: its pointer and its NUL
 
 
@@ -90,13 +93,10 @@ def encode_params(params: Mapping[str, Any] | None) -> bytes:
 
 def check_timeout(asked: float | None, plan: Plan, tools_own: float | None = None) -> float:
     cap = plan.rules.limits.timeout
-    if asked is not None:
-        if isinstance(asked, bool) or not isinstance(asked, int | float) or not asked > 0:
-            raise invalid(f"timeout={asked!r} is not a positive number", "Give it in seconds.")
-        if asked > cap:
-            raise invalid(
-                f"timeout={asked:g} is above the policy's {cap:g}s", "Ask for less, or raise limits.timeout."
-            )
+    check_seconds(asked, "timeout")
+    if asked is not None and asked > cap:
+        hint = "Ask for less, or raise limits.timeout."
+        raise invalid(f"timeout={asked:g} is above the policy's {cap:g}s", hint)
     return min(cap, asked or cap, tools_own or cap)
 
 
@@ -205,6 +205,40 @@ def check_workspace(workspace: PathLike | None, plan: Plan) -> str | None:
     if not os.path.isdir(real):
         raise invalid(f"workspace={given!r} is not a folder", "Make it first.")
     return real
+
+
+def check_path(path: object) -> str:
+    text = as_text(path, "the path")
+    if len(text) > _LONGEST_PATH:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), os.fsdecode(text[:200]))
+    return os.fsdecode(text)
+
+
+def check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    hint = f"Pass at most {_MOST_LABELS} names and values, each a str of up to {_LONGEST_LABEL} characters."
+    if not isinstance(labels, Mapping | None) or len(labels or ()) > _MOST_LABELS:
+        raise invalid("labels= is not a small mapping", hint)
+    for pair in (labels or {}).items():
+        if not all(isinstance(each, str) and len(each) <= _LONGEST_LABEL for each in pair):
+            raise invalid(f"the label {pair[0]!r:.50} is not short text", hint)
+    return dict(labels or {})
+
+
+def check_seconds(seconds: object, what: str, *, may_be_zero: bool = False) -> None:
+    if seconds is not None and (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, int | float)
+        or not (seconds > 0 or (may_be_zero and seconds == 0))
+    ):
+        raise invalid(f"{what}={seconds!r} is not a positive number", "Give it in seconds.")
+
+
+def check_terminal_size(rows: object, columns: object) -> tuple[int, int]:
+    if not (type(rows) is int and type(columns) is int and 0 <= rows < 1 << 16 and 0 <= columns < 1 << 16):
+        raise invalid(
+            f"({rows!r:.20}, {columns!r:.20}) is not a terminal's size", "Give its rows and columns."
+        )
+    return rows, columns
 
 
 def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan) -> str | None:

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import loops
-from ..errors import PolicyError
+from ..errors import PolicyError, SandboxError
 from ..linux import landlock
 from ..policy.compiling.plan import Plan
 from ..results import Result, Tool
@@ -19,16 +19,27 @@ from . import arguments, failures
 from .admission import Admission
 from .endings.conclude import conclude
 from .environment import Environment
-from .executors.fresh_worker import FreshWorker
+from .executor import Executor
+from .fresh_worker import FreshWorker
 from .host_functions import HostFunctions
 from .links.keeper import KeeperHandle
 from .outcome import Stopped
 from .run import Run
 from .runtime import Common, Runtimes, group_by_runtime
-from .session import SessionState
 from .setup import Options, Setup
 
+if TYPE_CHECKING:
+    from .sessions.state import SessionState
+
 _SPARE_CELLS = 8
+
+
+class Seat(NamedTuple):
+    """Where in a session a request runs."""
+
+    session: SessionState
+    executor: Executor
+    turn: loops.Semaphore | None = None  # if that serves one request at a time
 
 
 class Supervisor:
@@ -156,23 +167,27 @@ class Supervisor:
                 hint = arguments.unknown_tool_hint(name, list(self.tools))
                 raise PolicyError("cave_sandbox_profile_invalid", message, hint)
 
-    def run(self, run: Run, session: SessionState | None = None) -> Awaitable[Result]:
+    def run(self, run: Run, seat: Seat | None = None) -> Awaitable[Result]:
         """Run a request in a session's environment, or else in a disposable one."""
-        return self._in_a_slot(run, session, session.perform if session else self._run_alone)
+        if seat is None:
+            environment = self.new_environment(run.request.workspace)
+            return self._in_turn(
+                run, None, [self._slots], lambda: environment.run(run, FreshWorker(environment))
+            )
+        # The turn comes first, so that requests that wait for one another hold no slot.
+        queues = [seat.turn] if seat.turn else []
+        if self.options.max_concurrency and not run.request.runs_in_background:
+            queues.append(self._slots)
+        return self._in_turn(run, seat.session, queues, partial(seat.session.perform, seat.executor, run))
 
     def new_environment(self, workspace: Workspace) -> Environment:
         assert self._runtimes
         return Environment(workspace, self._runtimes)
 
-    def _run_alone(self, run: Run) -> Awaitable[Result]:
-        environment = self.new_environment(run.request.workspace)
-        return environment.run(run, FreshWorker(environment))
-
     async def open_session(self, run: Run, session: SessionState) -> None:
-        """Even if this fails, the session may be open, and must then be closed."""
         self._sessions.add(session)
         try:
-            await self._in_a_slot(run, session, partial(session.open, self.nursery))
+            await self._in_turn(run, session, [], partial(session.open, self.nursery, run))
         finally:
             if not session.is_open:
                 self._sessions.discard(session)
@@ -181,9 +196,9 @@ class Supervisor:
         with self.holding_open():
             await session.undo(run)
 
-    async def close_session(self, session: SessionState) -> None:
+    async def close_session(self, session: SessionState, ending: SandboxError | None = None) -> None:
         """Returns once nothing that the session started still runs."""
-        session.refuse_more()
+        session.refuse_more(ending)
         for run, owner in self._runs.items():
             if owner is session:
                 run.stop("closed")
@@ -191,8 +206,12 @@ class Supervisor:
             await session.end()
         self._sessions.discard(session)
 
-    async def _in_a_slot(
-        self, run: Run, session: SessionState | None, perform: Callable[[Run], Awaitable[Result]]
+    async def _in_turn(
+        self,
+        run: Run,
+        session: SessionState | None,
+        queues: list[loops.Semaphore],
+        perform: Callable[[], Awaitable[Result]],
     ) -> Result:
         await loops.checkpoint_if_cancelled()
         self.check_open()
@@ -200,14 +219,13 @@ class Supervisor:
         self._runs[run] = session
         try:
             with self.holding_open():
-                # The turn comes first, so that steps that wait for one another hold no slot.
-                for queue in (session.turn, self._slots) if session else (self._slots,):
+                for queue in queues:
                     if not (queue.try_acquire() or await _wait_for(queue, run)):
                         if session:
-                            session.check_alive()
+                            session.home.check_alive()
                         return conclude(run, Stopped(run.stopped or "closed", had_worker=False))
                     held.append(queue)
-                return await perform(run)
+                return await perform()
         except (BaseExceptionGroup, OSError) as error:
             raise _for_the_caller(error) from None
         finally:

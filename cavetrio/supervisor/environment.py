@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from .. import loops
@@ -12,12 +13,12 @@ from ..workspace import Workspace
 from .endings import denials
 from .endings.conclude import conclude
 from .exchange import Exchange
-from .executors.base import Executor
+from .executor import Executor
 from .links.cell import CellHandle
 from .links.proxy import ProxyLink
 from .outcome import Stopped
 from .pools import Host, Lease
-from .request import Request
+from .request import OpenSession, Request
 from .run import Run
 from .runtime import Runtime, Runtimes
 
@@ -25,31 +26,47 @@ from .runtime import Runtime, Runtimes
 class Environment:
     """One workspace, one loopback, one view of the proxy, and the cells that run among them.
 
-    A call uses a disposable one, with one cell. A session keeps one, whose `host` invites further cells.
+    A call uses a disposable one, with one cell. A session keeps one, which further cells can join.
     """
 
     def __init__(self, workspace: Workspace, runtimes: Runtimes) -> None:
         self.workspace = workspace
-        self.host: Host | None = None
         self._runtimes = runtimes
-        self._guests: set[Runtime] = set()  # those that have cells here
+        self._guests: set[tuple[Runtime, Host]] = set()
         self._names: dict[str, str] = {}  # by the stand-in address that each was given
+        self._collecting = loops.Semaphore(1)
 
-    async def take(self, request: Request) -> Lease:
-        """A cell of this environment, under the request's plan, with a worker waiting in it."""
+    def take(self, request: Request, host: Host | None = None) -> Awaitable[Lease]:
+        """A cell under the request's plan, with a worker waiting in it. With a `host`, it joins the first."""
         runtime = self._runtimes.of(request.plan)
-        if self.host:
-            self._guests.add(runtime)
-        path = self.workspace.host_path
-        return await runtime.take(request.plan, path, imports_late=request.imports_late, host=self.host)
+        if host:
+            self._guests.add((runtime, host))
+        return runtime.take(
+            request.plan, self.workspace.host_path, imports_late=request.imports_late, host=host
+        )
 
-    def link_to_proxy(self, run: Run, cell: CellHandle, nursery: loops.TaskStarter) -> ProxyLink:
-        plan = run.request.plan
-        return ProxyLink(run, cell, nursery, partial(self._runtimes.of(plan).egress_for, plan), self._names)
+    def take_home(self, opening: OpenSession) -> Awaitable[Lease]:
+        """A session's first cell."""
+        plan, path = opening.plan, self.workspace.host_path if opening.shows_workspace else None
+        return self._runtimes.of(plan).take(
+            plan, path, imports_late=False, scratch=opening.steps_plan.rules.limits.disk
+        )
+
+    def link_to_proxy(
+        self,
+        request: Request,
+        running: Callable[[], Sequence[Run]],
+        cell: CellHandle,
+        nursery: loops.TaskStarter,
+        background: Run | None = None,
+    ) -> ProxyLink:
+        egress = partial(self._runtimes.of(request.plan).egress_for, request.plan)
+        return ProxyLink(request, running, cell, nursery, egress, self._names, background)
 
     def dismiss_guests(self) -> None:
-        while self.host and self._guests:
-            self._guests.pop().dismiss(self.host)
+        while self._guests:
+            runtime, host = self._guests.pop()
+            runtime.dismiss(host)
 
     async def run(self, run: Run, executor: Executor) -> Result:
         """The life of a request. However this exits, nothing that may not go on is still running."""
@@ -85,6 +102,9 @@ class Environment:
         request, cell = run.request, exchange.cell
         if self.workspace.host_path:
             return {}
+        if not self._collecting.try_acquire():
+            with loops.cancel_scope(shield=True):
+                await self._collecting.acquire()
         try:
             room = request.plan.rules.limits.message
             collected = await self.workspace.collect(cell.scratch, request.files, request.collect, room)
@@ -96,6 +116,8 @@ class Environment:
                 files, left_out = run.transcript.mask_files(*collected)
                 run.transcript.truncated += left_out
                 return files
+        finally:
+            self._collecting.release()
         exchange.note_lost_cell()
         return {}
 

@@ -2,44 +2,54 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import reprlib
+import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any
 
 from .. import loops
 from ..errors import SandboxError
 from ..results import Event, Progress
 from ..wire import cell_messages as messages
 from ..wire import codec
-from ..wire.frames import BrokenFrame, OversizedFrame
+from ..wire.frames import BrokenFrame, FrameReader, OversizedFrame
 from ..wire.message import Message
 from . import failures
 from .endings import denials
-from .links.cell import CellGone, CellHandle
+from .links.cell import CellHandle
+from .links.events import EventSet
 from .links.proxy import ProxyLink
-from .links.request_writer import LARGEST_PIPE, USUAL_PIPE, RequestWriter, widen
+from .links.request_writer import LARGEST_PIPE, USUAL_PIPE, widen
 from .outcome import Died, Faulted, Outcome, OverLimit, Replied, Stopped, TimedOut
 from .run import Run
 from .transcript import OutputName
 
-M = TypeVar("M", bound=Message)
-
-_MESSAGES_AT_A_TIME = 1000  # more than the cell's link holds, yet a flood cannot keep us from the deadline
 _HEARTBEAT = 0.1  # seconds between the signs of life that show when a stall of the host began
 _ENVELOPE = 1 << 17  # a failure's report always fits, however low the message limit
 
 
-class Exchange:
+class Exchange(ABC):
     """Serves one request, notes what its worker and its cell say, and decides from that how it has ended.
 
     Its tasks, which feed the worker and answer its questions, belong to `nursery`.
     """
 
-    def __init__(self, run: Run, cell: CellHandle, proxy: ProxyLink, nursery: loops.Nursery) -> None:
+    def __init__(
+        self,
+        run: Run,
+        cell: CellHandle,
+        proxy: ProxyLink,
+        nursery: loops.Nursery,
+        events: EventSet,
+        frames: FrameReader,
+        unheard: deque[Message],
+    ) -> None:
+        """`events` has all the descriptors to read, and `unheard` what the cell has said of this request."""
         self.cell = cell
         self._run = run
         self._request = run.request
@@ -47,8 +57,9 @@ class Exchange:
         self._proxy = proxy
         self._nursery = nursery
         self._limits = run.request.plan.rules.limits
-        self._frames = cell.worker.frames
-        self._writer = RequestWriter(cell.worker.channel, nursery)
+        self._events = events
+        self._frames = frames
+        self._unheard = unheard
         self._is_asking_host = False
         self._is_interrupted = False
         self._deadline = math.inf  # by `time.monotonic`, which the cell shares
@@ -64,13 +75,6 @@ class Exchange:
         self._status: int | None = None
         self._has_lost_cell = False
         self.cpu_seconds, self.peak_memory = 0.0, 0  # the highest that the cell has reported
-
-    @classmethod
-    def finished(cls, run: Run, cell: CellHandle, proxy: ProxyLink, nursery: loops.Nursery) -> Exchange:
-        """One for a step whose reply has been read already."""
-        exchange = cls(run, cell, proxy, nursery)
-        exchange._reply = {"type": "value"}
-        return exchange
 
     async def outcome(self) -> Outcome:
         """How the request has ended. Our findings and the cell's come before what a worker says."""
@@ -116,11 +120,6 @@ class Exchange:
     def has_failed(self) -> bool:
         return bool(self._limit or self._fault or self._has_died)
 
-    @property
-    def can_be_interrupted(self) -> bool:
-        """Whether the worker lives, and its channel is in order."""
-        return not (self._has_died or self._fault or self._writer.is_busy)
-
     def discard_reply(self) -> None:
         """The step that sent it has been undone."""
         self._reply = None
@@ -131,43 +130,20 @@ class Exchange:
     def end_tasks(self) -> None:
         self._nursery.cancel_scope.cancel()
 
+    @abstractmethod
     async def run(self) -> None:
-        """Send the request, and serve it until it is over or its time is up."""
-        request, cell = self._request, self.cell
-        if cell.is_behind:
-            with loops.move_on_after(request.timeout) as waiting:
-                await cell.catch_up()
-            if waiting.cancelled_caught:
-                return
-        began = self._last_served = time.monotonic()
-        if request.is_timed:
-            # First, or a stall of the host between the two would leave the work unwatched.
-            cell.tell(messages.Begin(began, began + request.timeout))
-        self._send(lambda writer: writer.send_request(request))
-        await self.serve_until(began + request.timeout if request.is_timed else math.inf)
-        if not self.is_over:
-            self.end_tasks()
+        """Serve the request until it is over or its time is up."""
 
-    def after_interrupt(self, nursery: loops.Nursery) -> Exchange:
-        """One that waits for this step's last frame. Its questions to the host all fail."""
-        rest = Exchange(self._run, self.cell, self._proxy, nursery)
-        rest._has_started, rest._reply, rest._is_interrupted = self._has_started, self._reply, True
-        self._is_interrupted = True
-        if self._is_asking_host:
-            rest._refuse_host_call()
-        return rest
+    @abstractmethod
+    def _resume(self, deadline: float) -> None:
+        """Have the cell let frozen work go on."""
 
-    async def ask(self, question: Message, answer: type[M]) -> M | None:
-        """Ask the cell, and hear all that it says up to its answer. None if it has gone."""
-        try:
-            answered, _ = await self.cell.ask(question, answer)
-        except CellGone:
-            self.note_lost_cell()
-            return None
-        finally:
-            self.hear_backlog()
-        self._hear(answered)
-        return answered
+    @abstractmethod
+    def _on_readable(self, descriptor: int) -> None: ...
+
+    @abstractmethod
+    def _read_cell(self) -> None:
+        """Hear all that the cell has said so far."""
 
     async def serve_until(self, deadline: float) -> None:
         """Serve the request until it is over or late. Time spent waiting for a stalled host is added."""
@@ -177,13 +153,15 @@ class Exchange:
             if self.is_over or (lost := self._look_at_deadline()) <= 0:
                 return
             self._deadline, self._blocked_since = time.monotonic() + lost, None
-            self.cell.tell(messages.Resume(self._deadline))
+            self._resume(self._deadline)
 
     async def _serve(self) -> None:
         listener = None if self._is_interrupted else self._run.listener
         while not self.is_over:
-            with loops.move_on_after(min(self._time_left(), _HEARTBEAT)):
-                await loops.wait_readable(self.cell.events.fileno())
+            with loops.move_on_after(
+                min(self._time_left(), _HEARTBEAT if self._deadline < math.inf else math.inf)
+            ):
+                await loops.wait_readable(self._events.fileno())
             if (now := time.monotonic()) >= self._deadline:
                 return
             self._last_served = now
@@ -210,58 +188,51 @@ class Exchange:
 
     def pump(self) -> None:
         """Deal with whatever is waiting."""
-        cell, worker = self.cell, self.cell.worker
         self.hear_backlog()
         if self._frames.is_mid_frame:
             self._read_frames()  # a session's next frame may have come with its last
         try:
-            for descriptor, _ in cell.events.poll(0):
-                if descriptor == worker.channel.fileno():
-                    self._read_channel()
-                elif descriptor in (worker.stdout, worker.stderr):
-                    self._read_output(descriptor)
-                elif descriptor == worker.report.fileno():
-                    self._read_report()
-                elif descriptor == cell.link.fileno():
-                    self._read_cell()
-                elif descriptor == cell.proxy_link.fileno():
-                    self._proxy.accept()
-                else:
-                    self._proxy.answer_query()
+            for descriptor, _ in self._events.poll(0):
+                self._on_readable(descriptor)
         except OSError as error:
             self._fault = failures.host_exhausted(error)
 
-    def drain(self, *, and_cell: bool) -> None:
-        """Take what was written before the end. Bounded, since a session's processes go on writing."""
-        worker = self.cell.worker
-        for descriptor, _ in self.cell.events.poll(0):
-            if descriptor in (worker.stdout, worker.stderr):
-                self._read_output(descriptor)
-            elif and_cell and descriptor == self.cell.link.fileno():
-                self._read_cell()
-
-    def _send(self, send: Callable[[RequestWriter], None]) -> None:
-        try:
-            send(self._writer)
-        except BlockingIOError:
-            self._fault = failures.invalid_output("the worker asks without reading the answers")
-            self.end_tasks()
-
-    def _read_channel(self) -> None:
-        channel = self.cell.worker.channel
+    def _read_channel(self, channel: socket.socket) -> bool:
+        """False once it has been closed."""
         for _ in range(LARGEST_PIPE // USUAL_PIPE):
             try:
                 data = channel.recv(USUAL_PIPE)
             except BlockingIOError:
-                return None
+                break
             except ConnectionError:
                 data = b""
             if not data:
-                return self.cell.ignore(channel.fileno())
+                self._events.ignore(channel.fileno())
+                return False
             self._frames.feed(data)
             self._read_frames()
             if len(data) < USUAL_PIPE or self.is_over or not self._frames.is_mid_frame:
-                return None
+                break
+        return True
+
+    def _read_output(self, pipe: int, stream: OutputName) -> int:
+        """Returns how many bytes there were."""
+        data = b""
+        try:
+            data = os.read(pipe, USUAL_PIPE)
+            self._transcript.write(stream, data)
+            if len(data) == USUAL_PIPE:  # there may be much more, so take it in larger pieces
+                widen(pipe)
+                self._transcript.write(stream, more := os.read(pipe, LARGEST_PIPE))
+                return len(data) + len(more)
+        except BlockingIOError:
+            return len(data)
+        except OSError as error:
+            if error.errno != errno.EIO:  # how a terminal says that its programs have all gone
+                raise
+        if not data:
+            self._events.ignore(pipe)
+        return len(data)
 
     def _read_frames(self) -> None:
         try:
@@ -287,63 +258,17 @@ class Exchange:
             done, total = (failures.field(frame, name, int | float | None) for name in ("done", "total"))
             text = self._transcript.redact(failures.field(frame, "text", str | None), "progress")
             self._transcript.announce(Event("progress", Progress(done, total, text)))
-        elif kind == "host_call" and self._is_interrupted:
-            self._refuse_host_call()
-        elif kind == "host_call" and not (self._is_asking_host or self._writer.is_busy):
-            self._is_asking_host = True
-            parts = (
-                failures.field(frame, *each) for each in (("name", str), ("args", list), ("kwargs", dict))
-            )
-            self._nursery.start_soon(self._answer_host_call, *parts)
-        else:
+        elif not (kind == "host_call" and self._take_host_call(frame)):
             raise failures.BadReply(f"a frame of type {reprlib.repr(kind):.40} is out of place")
 
-    async def _answer_host_call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> None:
-        message = await self._request.host_functions.answer(name, arguments, keywords, self._limits.message)
-        # A step may have been stopped meanwhile, and the worker then no longer waits for this answer.
-        if not (self.is_over or self._is_interrupted) and self._frames is self.cell.worker.frames:
-            self._is_asking_host, self._last_served = False, time.monotonic()
-            self._send(lambda writer: writer.send(message))
-
-    def _refuse_host_call(self) -> None:
-        answer = {"code": "cave_sandbox_host_function_failed", "message": "the step was interrupted"}
-        self._send(lambda writer: writer.send(answer))
-
-    def _read_report(self) -> None:
-        (worker := self.cell.worker).read_report()
-        if worker.has_exited:
-            self._on_death(worker.exit.status if worker.exit else None)
-
-    def _on_death(self, status: int | None) -> None:
-        self._read_channel()
-        self._has_died, self._status = True, status
-        if self._frames.is_mid_frame and not (self._reply or self._fault):
-            self._fault = failures.invalid_output("it ended in the middle of a frame")
-
-    def _read_output(self, pipe: int) -> None:
-        stream: OutputName = "stdout" if pipe == self.cell.worker.stdout else "stderr"
-        with suppress(BlockingIOError):
-            data = os.read(pipe, USUAL_PIPE)
-            if not data:
-                return self.cell.ignore(pipe)
-            self._transcript.write(stream, data)
-            if len(data) == USUAL_PIPE:  # there may be much more, so take it in larger pieces
-                widen(pipe)
-                self._transcript.write(stream, os.read(pipe, LARGEST_PIPE))
-
-    def _read_cell(self) -> None:
-        try:
-            for _ in range(_MESSAGES_AT_A_TIME):
-                self._hear(self.cell.receive_nowait()[0])
-        except BlockingIOError:
-            return
-        except CellGone:
-            self.note_lost_cell()
+    def _take_host_call(self, frame: dict[str, Any]) -> bool:
+        """False if none is expected."""
+        return False
 
     def hear_backlog(self, *, deaths: bool = True) -> None:
         """Take what the cell has said while others waited for its answers. A death may be their doing."""
-        while self.cell.unheard:
-            message = self.cell.unheard.popleft()
+        while self._unheard:
+            message = self._unheard.popleft()
             if deaths or not isinstance(message, messages.CopyExited):
                 self._hear(message)
 
@@ -356,9 +281,7 @@ class Exchange:
                 self._limit = message.limit
             case messages.Paused() if message.deadline == self._deadline:
                 self._blocked_since = message.last_unblocked
-            case messages.CopyExited():
-                self._on_death(message.status)
             case messages.Denied() if message.kind == "connect" and not message.target.startswith("/"):
-                self._proxy.note_refusal(message.target)
+                self._proxy.note_refusal(message.target, self._run)
             case messages.Denied():
                 self._transcript.deny(*denials.from_keeper(self._request.plan, message.kind, message.target))

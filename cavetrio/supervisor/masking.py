@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..egress.redact import Redactor, is_short
+from ..egress.redact import RedactingStream, Redactor, is_short
 
 _IN_BASE64 = ("image/png", "image/jpeg")
 
@@ -49,6 +49,10 @@ class Masker:
         else:
             return value
         return value if masked == value else masked
+
+    def data_stream(self) -> RedactingStream:
+        """`data`, for bytes that come in pieces."""
+        return self._long.stream()
 
     def displays(self, bundles: list[Any]) -> list[Any]:
         """Masks MIME bundles. An image that holds a secret is left out, since no program could open it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import select
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .. import loops
@@ -12,7 +13,7 @@ from ..errors import SandboxError
 from ..wire import packets
 from ..workspace import HostFolders
 from . import failures
-from .links.cell import CellGone, CellHandle, Invitation
+from .links.cell import CellGone, CellHandle
 from .links.keeper import KeeperHandle
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Pool:
         nursery: loops.Nursery,
         *,
         imports_late: bool,
-        invitation: Invitation | None = None,
+        invitation: Sequence[int] = (),
     ) -> None:
         """With an invitation to an environment, the pool has one cell, as that can be used only once."""
         self._keeper = keeper
@@ -87,7 +88,7 @@ class Pool:
             raise
 
     def _is_stale(self, cell: CellHandle) -> bool:
-        network = () if self._invitation else (cell.proxy_link.fileno(), cell.name_server.fileno())
+        network = [each.fileno() for each in (cell.proxy_link, cell.name_server) if each]
         for descriptor, events in cell.events.poll(0):
             if events & select.EPOLLHUP:
                 return True  # it died while it waited
@@ -147,7 +148,7 @@ class Pool:
 
     def close(self) -> None:
         if self._invitation and not self.is_closed:
-            packets.close_all(self._invitation.descriptors)
+            packets.close_all(self._invitation)
         self.is_closed = True
         while self._idle:
             self._discard(self._idle.pop())

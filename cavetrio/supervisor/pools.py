@@ -10,7 +10,7 @@ from ..errors import CallRefused, SandboxError
 from ..policy.compiling.plan import Plan
 from ..workspace import GuardTime, HostFolders, Placement, place
 from . import failures
-from .links.cell import CellHandle, Invitation
+from .links.cell import CellHandle
 from .links.keeper import KeeperHandle
 from .pool import Pool, PoolClosed
 
@@ -24,9 +24,10 @@ FrozenCellPlan = tuple[tuple[str, Any], ...]
 
 
 class Host(Protocol):
-    """An environment that further cells can join."""
+    """What a cell that is to join an environment belongs to."""
 
-    async def invite(self) -> Invitation: ...
+    async def invite(self) -> list[int]:
+        """The descriptors with which one cell can do so."""
 
 
 class PoolKey(NamedTuple):
@@ -120,7 +121,7 @@ class Pools:
     async def _make_pool(self, keeper: KeeperHandle, here: _Place, key: PoolKey) -> Pool:
         self._make_room()
         identities, plan = here.identities, cast("CellPlan", dict(key.plan))
-        invitation = await key.host.invite() if key.host else None
+        invitation = await key.host.invite() if key.host else ()
         pool = Pool(
             keeper, plan, here.folders, self._nursery, imports_late=key.imports_late, invitation=invitation
         )

@@ -37,6 +37,8 @@ class Request:
 
     replies: ClassVar[Replies]
     is_timed: ClassVar[bool] = True  # by the cell too, which then also meters it
+    runs_in_background: ClassVar[bool] = False  # no caller waits for it
+    has_output: ClassVar[bool] = True  # in which its caller can be told things
 
     plan: Plan
     level: Level
@@ -66,6 +68,11 @@ class Request:
         return False
 
     @property
+    def imports_the_entry(self) -> bool:
+        """Whether that is all that it does."""
+        return False
+
+    @property
     def tool_name(self) -> str | None:
         return None
 
@@ -81,6 +88,10 @@ class Describe(Request):
 
     def message(self) -> dict[str, Any]:
         return {"tool": None, "env": self.env, "credentials": list(self.secrets)}
+
+    @property
+    def imports_the_entry(self) -> bool:
+        return True
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -110,7 +121,6 @@ class Command(Request):
 
     argv: Sequence[bytes]
     cwd: str | None
-    terminal: Sequence[int] = ()  # the streams to put on a terminal, whose other end goes to the descriptor
     merges_output: bool = False  # its stdout goes where its stderr does
 
     def message(self) -> dict[str, Any]:
@@ -118,7 +128,6 @@ class Command(Request):
             "argv": self.argv,
             "cwd": self.cwd,
             "env": self.env,
-            "terminal": self.terminal,
             "merge_output": self.merges_output,
         }
 
@@ -151,23 +160,72 @@ class Step(Request):
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class OpenInterpreter(Request):
-    """Set up a session's interpreter, and have it save its state."""
+class ShellLine(Request):
+    """Run a line in a session's shell."""
 
-    replies = Replies(("saved", "stopped", "refused"))
+    replies = Replies(("refused", "exited"))
+
+    line: bytes
+
+    def clues(self, longest: int) -> Clues:
+        return Clues(arguments=["bash", os.fsdecode(self.line[-longest:])])
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Spawn(Command):
+    """Start a program in a session, and go on beside it."""
+
+    runs_in_background = True
+
+    terminal: tuple[int, int] | None  # rows and columns
+    keeps_stderr: bool  # apart from its stdout, and off the terminal
+    waits_for_reader: bool
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class FileOperation(Request):
+    """Do one thing to one of a session's files. The exit code is the errno."""
+
+    replies = Replies(("exited",))
+    has_output = False
+
+    operation: str
+    path: str
+    argument: str | int | bool | None
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class OpenSession(Request):
+    """Take the cell that holds a session's files and its loopback. Its plan is the one for commands."""
+
+    steps_plan: Plan
+    shows_workspace: bool  # not if that plan refuses it, and so every command
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class OpenWorker(Request):
+    """Set up a worker that a session keeps, and wait until it is ready."""
+
+    replies = Replies(("saved", "stopped", "refused", "import_failed"))
     is_timed = False
 
+    serves_tools: bool
+
     def message(self) -> dict[str, Any] | None:
-        return {"env": self.env, "credentials": list(self.secrets)}
+        return {"is_kept": True, "env": self.env, "credentials": list(self.secrets)}
 
     @property
     def imports_late(self) -> bool:
         return True
 
+    @property
+    def imports_the_entry(self) -> bool:
+        return self.serves_tools
+
 
 @attrs.frozen(eq=False, kw_only=True)
-class AwaitSave(OpenInterpreter):
-    """Wait for what the interpreter does by itself after a step."""
+class AwaitSave(OpenWorker):
+    """Wait for what a kept worker does by itself after a request."""
 
     def message(self) -> None:
         return None

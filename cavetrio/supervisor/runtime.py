@@ -97,11 +97,21 @@ class Runtime:
             raise start.failure or failures.closed()
         return start.keeper
 
-    async def take(self, plan: Plan, path: str | None, *, imports_late: bool, host: Host | None) -> Lease:
+    async def take(
+        self,
+        plan: Plan,
+        path: str | None,
+        *,
+        imports_late: bool,
+        host: Host | None = None,
+        scratch: int | None = None,
+    ) -> Lease:
         """A cell under this plan, whose view of the workspace at `path` is right as of now."""
         if (cell_plan := self._cell_plans.get(plan)) is None:
             cell_plan = tuple(make_cell_plan(plan.rules, proxy_port=_proxy_port(plan)).items())
             self._cell_plans[plan] = cell_plan
+        if scratch is not None:
+            cell_plan = tuple((dict(cell_plan) | {"scratch": scratch}).items())
         key = PoolKey(cell_plan, imports_late, host)
         for pause in _PAUSES:
             try:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..results import Denial, Event, Usage
+from .newest import NewestBytes
 from .request import Request
 
 if TYPE_CHECKING:
+    from ..egress.redact import RedactingStream
     from .masking import Masker
 
 OutputName = Literal["stdout", "stderr"]
@@ -27,48 +29,79 @@ def masker_for(request: Request) -> Masker | None:
 class Transcript:
     """A request's output, denials, connections and usage, with the exposed secrets masked."""
 
-    def __init__(self, request: Request, *, is_streamed: bool = False) -> None:
-        rules = request.plan.rules
-        self._room = {"stdout": rules.limits.output, "stderr": rules.limits.output}
+    def __init__(
+        self, request: Request, *, is_streamed: bool = False, keeps_newest: bool = False, share: float = 1
+    ) -> None:
+        """Of each stream it keeps a `share` of `limits.output`: the start, or else the newest."""
+        room = int(request.plan.rules.limits.output * share)
+        self._room = {"stdout": room, "stderr": room}
         self._chunks: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
+        self._newest = {name: NewestBytes(room) for name in self._chunks} if keeps_newest else {}
         self._is_streamed = is_streamed
         self.usage = Usage()
         self.connections: dict[tuple[str, int], None] = {}  # an ordered set
+        self.refused_addresses: set[str] = set()
         self.truncated: list[str] = []
         self.masked: list[str] = []
         self.denials: list[Denial] = []
         self.undelivered: list[Event] = []
         self._masker = masker = masker_for(request)
         self.has_secrets = masker is not None
-        self._filters = {name: masker.messages.stream() for name in self._chunks} if masker else {}
+        self._filters: dict[tuple[OutputName, int], RedactingStream] = {}
 
-    def write(self, stream: OutputName, data: bytes) -> None:
-        self._keep(stream, self._filters[stream].feed(data) if self._filters else data)
+    def write(self, stream: OutputName, data: bytes, *, source: int = 0) -> None:
+        """Each `source` is masked apart, as a secret may span two of its writes. No data is its end."""
+        if self._masker:
+            if (stream, source) not in self._filters:
+                self._filters[stream, source] = self._masker.messages.stream()
+            redacting = self._filters[stream, source]
+            data = redacting.feed(data) if data or not source else self._filters.pop((stream, source)).flush()
+            if redacting.has_masked:
+                self.note_masked(stream)
+        self._keep(stream, data)
 
     def _keep(self, stream: OutputName, data: bytes) -> None:
         if not data:
             return
-        if self._filters and self._filters[stream].has_masked:
-            self.note_masked(stream)
         self.announce(Event(stream, data))
         room = self._room[stream]
-        if len(data) > room and stream not in self.truncated:
-            self.truncated.append(stream)
-        if room:
+        if len(data) > room:
+            self.note_truncated(stream)
+        self._room[stream] = max(room - len(data), 0)
+        if self._newest:
+            self._newest[stream].write(data)
+        elif room:
             self._chunks[stream].append(data[:room])
-            self._room[stream] = max(room - len(data), 0)
+
+    def note_truncated(self, stream: str) -> None:
+        if stream not in self.truncated:
+            self.truncated.append(stream)
+
+    def flush(self, stream: OutputName) -> None:
+        """Let out what is being held back because it may be the start of a secret."""
+        for (name, _), redacting in self._filters.items():
+            if name == stream:
+                self._keep(stream, redacting.flush())
+                if redacting.has_masked:
+                    self.note_masked(stream)
 
     def read(self, stream: OutputName) -> bytes:
         """All that was kept. Call it when nothing more will be written."""
-        if self._filters:
-            self._keep(stream, self._filters[stream].flush())
-        return b"".join(self._chunks[stream])
+        self.flush(stream)
+        return self.take(stream) if self._newest else b"".join(self._chunks[stream])
+
+    def take(self, stream: OutputName) -> bytes:
+        """Where the newest is kept: that, which is then forgotten."""
+        self._room[stream] = self._newest[stream].limit
+        return self._newest[stream].take()
 
     def carry_over(self, earlier: Transcript) -> None:
         """Start with output that no request was there to take."""
         self.write("stdout", earlier.read("stdout"))
         self.write("stderr", earlier.read("stderr"))
         self.note_masked(*earlier.masked)
+        for stream in earlier.truncated:
+            self.note_truncated(stream)
 
     def deny(self, kind: str, target: str, hint: str, *, longest: int | None = None) -> None:
         # Masked before it is cut, or the start of an exposed secret could be left.

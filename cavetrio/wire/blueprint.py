@@ -20,6 +20,7 @@ class CellPlan(TypedDict):
     processes: int
     threads: int
     disk: int
+    scratch: int  # the size of the scratch filesystem, which a session's other cells use too
     addresses: frozenset[tuple[str, int]]  # connections to these go to the supervisor
     stand_in_ports: frozenset[int]  # and to these ports of a stand-in address
 

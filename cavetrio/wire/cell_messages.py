@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import struct
+
 from .message import Message
+
+SHARE = struct.Struct("=3q")  # one cell's memory, processes and threads, in the file of `JoinTotals`
 
 
 class Made(Message):
@@ -15,6 +19,8 @@ class Renew(Message):
 
 class Ready(Message):
     """An answer: the cell can take a worker, with the ruleset and workspace that it had."""
+
+    loopback: str | None  # the address that stands for a loopback of its own, where it has none
 
 
 class Renewed(Ready):
@@ -60,6 +66,13 @@ class Shared(Message):
     """The answer to `Share`, with the descriptors to pass on in `OpenCell`."""
 
 
+class JoinTotals(Message):
+    """Until `Renew`, hold this cell to what a session's other cells leave of its limits. With their file."""
+
+    slot: int
+    limits: tuple[int, int, int]  # as in a `SHARE`
+
+
 # What a cell or its keeper says unasked.
 
 
@@ -88,6 +101,7 @@ class Denied(Message):
 
     kind: str
     target: str
+    job: int  # the mark of the process
 
 
 class CopyExited(Message):
@@ -96,7 +110,11 @@ class CopyExited(Message):
     status: int
 
 
-# For a session's interpreter alone.
+# For a worker that a session keeps.
+
+
+class KeepWorker(Message):
+    """Until `Renew`, the worker serves step after step, and outlasts a step that is stopped."""
 
 
 class Count(Message):

@@ -77,6 +77,14 @@ class Interrupts:
         return None if any(each.is_alive() and each.ident in reached for each in threads) else threads
 
 
+def cancel_tasks(loop: Any, tasks: set[Any]) -> None:
+    """Cancel some tasks of an asyncio loop that is not running, and wait for them."""
+    if tasks:
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(sys.modules["asyncio"].gather(*tasks, return_exceptions=True))
+
+
 def python_threads() -> set[Any]:
     """All that `threading` has started."""
     threading = sys.modules.get("threading")

@@ -16,7 +16,7 @@ from ..wire.frames import weight
 from .after_import import after_import
 from .displays import Displays, length_of, text_of
 from .failures import describe_failure
-from .interrupts import Interrupts
+from .interrupts import Interrupts, cancel_tasks
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LAST = "<value>"  # no code can name it
@@ -56,10 +56,7 @@ class StepRunner:
 
     def cancel_tasks(self) -> None:
         """Cancel an interrupted step's tasks, which would otherwise go on when a later step awaits."""
-        if tasks := self._tasks() - self._earlier_tasks:
-            for task in tasks:
-                task.cancel()
-            self._loop.run_until_complete(sys.modules["asyncio"].gather(*tasks, return_exceptions=True))
+        cancel_tasks(self._loop, self._tasks() - self._earlier_tasks)
 
     def _tasks(self) -> set[Any]:
         return sys.modules["asyncio"].all_tasks(self._loop) if self._loop else set()

@@ -21,6 +21,7 @@ from .signature import InvalidParameters, Signature
 
 _ROUNDS_TO_SPECIALISE = 10
 
+RunAsync = Callable[[Coroutine[Any, Any, Any]], Any]
 Tools = dict[str, Callable[..., Any]]
 
 
@@ -45,12 +46,28 @@ def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
             apply_inputs(channel.rehearse(), order.workspace)
         request = _receive(channel, libraries, order)
     Channel.current = channel
+    if request.get("is_kept"):
+        _serve_a_session(channel, tools, order.workspace)
     name = request["tool"]
     if name is None:
         _finish(channel, _describe(tools))
     if name not in tools:
         _finish(channel, refusal("unknown", f"the entry did not define {name!r} this time"))
     _finish(channel, _call(channel, tools[name], signatures.get(name), request["params"]))
+
+
+def _serve_a_session(channel: Channel, tools: Tools, workspace: str) -> NoReturn:
+    """Serve call after call, as a session's interpreter serves steps, but with no copy to roll back to."""
+    from .kept_tools import KeptTools
+
+    def call(name: str, params: bytes, run_async: RunAsync) -> bytes:
+        if name not in tools:
+            return refusal("unknown", f"the entry did not define {name!r} this time")
+        signatures[name] = signatures.get(name) or Signature(tools[name])
+        return _call(channel, tools[name], signatures[name], params, run_async)
+
+    signatures: dict[str, Signature] = {}
+    KeptTools(channel, workspace, call).serve()
 
 
 def _receive(channel: Channel, libraries: Libraries, order: ForkWorker) -> dict[str, Any]:
@@ -108,7 +125,11 @@ def _describe(tools: Tools) -> bytes:
 
 
 def _call(
-    channel: Channel, function: Callable[..., Any], signature: Signature | None, params: bytes
+    channel: Channel,
+    function: Callable[..., Any],
+    signature: Signature | None,
+    params: bytes,
+    run_async: RunAsync | None = None,
 ) -> bytes:
     try:
         arguments, keywords = (signature or Signature(function)).bind(codec.decode(params))
@@ -121,7 +142,7 @@ def _call(
     try:
         value = function(*arguments, **keywords)
         if isinstance(value, Coroutine):
-            value = _run_async(function, value)
+            value = _run_async(function, value, run_async)
     except SystemExit as leaving:
         _exit(leaving.code)
     except BaseException as error:
@@ -136,7 +157,9 @@ def _encode_value(value: object) -> bytes:
         return codec.encode({"type": "unsendable", "message": str(error)})
 
 
-def _run_async(function: Callable[..., Any], coroutine: Coroutine[Any, Any, Any]) -> Any:
+def _run_async(
+    function: Callable[..., Any], coroutine: Coroutine[Any, Any, Any], under_asyncio: RunAsync | None
+) -> Any:
     """Run a tool's coroutine under asyncio, unless its module has imported trio and not asyncio."""
     names = vars(sys.modules.get(function.__module__, sys))
     origins = {
@@ -151,7 +174,7 @@ def _run_async(function: Callable[..., Any], coroutine: Coroutine[Any, Any, Any]
         return sys.modules["trio"].run(wait)
     import asyncio
 
-    return asyncio.run(coroutine)
+    return (under_asyncio or asyncio.run)(coroutine)
 
 
 def _exit(code: object) -> NoReturn:

@@ -44,5 +44,9 @@ def test_a_name_has_one_address_in_a_session_and_each_section_its_own_list():
         ]
         assert by_step[1] == by_command[1].stdout
         assert len({*by_step, by_command[0].stdout}) == 3
-        refused = session.run(["python", "-Sc", look_up("steps.invalid")])
-        assert refused.exit_code and [denial.target for denial in refused.denials] == ["steps.invalid"]
+        for line, target in (
+            ("echo >/dev/tcp/steps.invalid/443", "steps.invalid:443"),
+            ("getent hosts no.invalid", "no.invalid"),
+        ):
+            refused = session.shell(line + "; sleep 0.2")
+            assert [denial.target for denial in refused.denials] == [target]

@@ -188,9 +188,7 @@ async def test_both_of_the_keepers_processes_at_once(snippet_entry, marker, temp
 
 @pytest.mark.level("namespaces")
 async def test_quick_steps_wait_for_a_cell_that_has_fallen_behind(monkeypatch):
-    monkeypatch.setattr(
-        "cavetrio.supervisor.executors.interpreter._QUICK", 60
-    )  # however busy this machine is
+    monkeypatch.setattr("cavetrio.supervisor.sessions.kept_worker._QUICK", 60)  # however busy this machine is
     async with cavetrio.open_sandbox() as box, box.session() as python:
         cells = find("cell")
         resume = threading.Timer(1.5, lambda: [os.kill(pid, signal.SIGCONT) for pid in cells])

@@ -105,6 +105,9 @@ class LandlockBackend:
             self.path_rules.update(masks)
         return True
 
+    def loopback_address(self) -> str:
+        return self.loopback.address
+
     def share(self) -> list[int]:
         with self.brokering:
             self.loopback.share()

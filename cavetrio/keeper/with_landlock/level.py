@@ -14,6 +14,7 @@ import os
 import resource
 
 from ...linux import capabilities, prctl, processes
+from ...linux.marks import cell_mark
 from ...linux.paths import have_changed
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
@@ -120,7 +121,7 @@ class _Landlock:
         self._template = pid
 
     def broker_of(self, call: Notification) -> CellBroker:
-        if (broker := self._brokers.get(process_tree.mark_of(call.thread))) is None:
+        if (broker := self._brokers.get(cell_mark(call.thread))) is None:
             raise OSError(errno.EPERM, "its cell has gone")
         return broker
 

@@ -183,6 +183,8 @@ class Opener:
         if rest == ["cgroup"] and first.isdigit() and not flags & os.O_ACCMODE:
             with exactly(os.devnull) as empty:  # DuckDB does not start if it cannot be read
                 return _hand_over(call, empty, flags)
+        if first.isdigit() and len(rest) == 2 and rest[0] == "fd":
+            return self._open_anothers_pipe(call, int(first), rest[1], flags)
         if flags & os.O_ACCMODE or any(name in _ABOUT_THE_HOST for name in rest if first != "sys"):
             raise OSError(errno.EACCES, "not shown")
         if first not in SHOWN_IN_PROC and not first.isdigit():
@@ -200,6 +202,16 @@ class Opener:
             if first == "sys" and not os.fstat(file).st_mode & stat.S_IROTH:
                 raise OSError(errno.EACCES, "for root alone")
             _hand_over(call, file, flags)
+
+    def _open_anothers_pipe(self, call: Notification, pid: int, number: str, flags: int) -> None:
+        """Open a nameless pipe that another of the call's processes holds, as a session's shell does."""
+        with exactly(f"/proc/{pid}/fd") as folder:  # which stays that process's even if its number is reused
+            if pid not in self._for_reading.backend.tree:
+                raise OSError(errno.ENOENT, "not this call's")
+            with Descriptor(os.open(number, os.O_PATH, dir_fd=folder)) as file:
+                if not os.readlink(f"/proc/self/fd/{file}").startswith("pipe:"):
+                    raise OSError(errno.EACCES, "not shown")
+                _hand_over(call, file, flags)
 
     def _controlling_terminal(self, call: Notification) -> str:
         """The path of the caller's terminal. To us, /dev/tty would mean our own."""

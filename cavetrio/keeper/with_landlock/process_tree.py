@@ -1,8 +1,4 @@
-"""Tells one call's processes from all others, and kills them.
-
-Each carries a mark that it cannot shed: its hard limit on file locks, which the kernel passes to children
-and otherwise ignores, and which the seccomp filter will not let it change.
-"""
+"""Tells one cell's processes from all others by their mark, and kills them."""
 
 from __future__ import annotations
 
@@ -11,12 +7,12 @@ import os
 import resource
 
 from ...linux import processes
+from ...linux.marks import RLIMIT_LOCKS, cell_mark
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator
 
-_RLIMIT_LOCKS = 10
 _MOST_WALKS = 4
 # The list of a process's children can skip one while another is being reaped.
 _orphans_lock = _thread.allocate_lock()
@@ -27,17 +23,9 @@ def first_mark() -> int:
 
     Later marks count down from it, since a limit can only be lowered.
     """
-    ceiling = resource.getrlimit(_RLIMIT_LOCKS)[1]
+    ceiling = resource.getrlimit(RLIMIT_LOCKS)[1]
     ceiling = 1 << 62 if ceiling == resource.RLIM_INFINITY else ceiling
     return ceiling - 1 - int.from_bytes(os.urandom(8)) % (ceiling // 2)
-
-
-def mark_of(pid: int) -> int:
-    """A process's mark, or 0 if it has gone or is another user's."""
-    try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[1] if pid > 0 else 0
-    except OSError:
-        return 0
 
 
 def _children_of_thread(pid: int, thread: int | str) -> list[int]:
@@ -97,10 +85,10 @@ class ProcessTree:
         self._worker = 0
 
     def __contains__(self, pid: int) -> bool:
-        return mark_of(pid) == self.mark
+        return cell_mark(pid) == self.mark
 
     def admit(self, worker: int) -> None:
-        resource.prlimit(worker, _RLIMIT_LOCKS, (self.mark, self.mark))
+        resource.prlimit(worker, RLIMIT_LOCKS, (self.mark, self.mark))
         self._worker = worker
 
     def processes(self) -> list[int]:

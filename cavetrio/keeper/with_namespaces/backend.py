@@ -54,12 +54,15 @@ class NamespaceBackend:
         self._masks, self._masking = view["masks"], _thread.allocate_lock()
         self._mounts = MaskMounts(self._binds) if order.is_guarded else None
         private = root.private_folders(blueprint, view)
-        self._scratch = scratch.Scratch(plan["disk"], private, shared_scratch)
+        self._scratch = scratch.Scratch(plan["scratch"], private, shared_scratch)
         self._is_shown_in_scratch = any(nearest(path, private) for path in self._binds)
         if self._mounts:
             self._mounts.apply(self._masks)  # no worker starts until the guard has heard that all have landed
         writable = (path for path, mode in self._binds.items() if mode == "write")
         self.host_folders = list(filter(os.path.exists, writable))  # a hidden folder may cover one
+
+    def loopback_address(self) -> None:
+        return None
 
     def share(self) -> list[int]:
         return [self._scratch.share(), namespaces.open_own("net")]

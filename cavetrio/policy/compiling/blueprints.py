@@ -99,6 +99,7 @@ def make_cell_plan(rules: Rules, *, proxy_port: int | None) -> CellPlan:
         "processes": limits.processes,
         "threads": limits.threads,
         "disk": limits.disk,
+        "scratch": limits.disk,
         "addresses": frozenset(
             (host, entry.port)
             for entry in rules.network

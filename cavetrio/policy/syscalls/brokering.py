@@ -12,7 +12,6 @@ from .clauses import AF_INET, AF_UNIX, SOCK_STREAM, SOCK_TYPE, Clause, narrowed
 from .table import GROUPS, Call
 
 _FIRST_ABI_WITH_SIGNAL_SCOPE = 6
-_RLIMIT_LOCKS = 10
 _AT_FDCWD = -100
 _WRITING_FLAGS = 0o103  # O_WRONLY, O_RDWR, O_CREAT
 _F_SETOWN, _F_SETOWN_EX = 8, 15
@@ -73,9 +72,7 @@ _ALWAYS = {
     # It succeeds and does nothing: the keeper could neither serve nor meter the process. No core is dumped.
     "prctl": (_fail(0, _is(0, _PR_SET_DUMPABLE)),),
     **_each("setsid setpgid", _keeper()),  # refused while a call is being killed, one group at a time
-    # That limit is the mark by which the keeper knows a call's processes.
-    "setrlimit": (_fail(EPERM, _is(0, _RLIMIT_LOCKS)),),
-    "prlimit64": (_fail(EPERM, _is(1, _RLIMIT_LOCKS), Condition(2, "!=", 0)), _plain(_is(0, 0)), _keeper()),
+    "prlimit64": (_plain(_is(0, 0)), _keeper()),
     **_each(
         "sched_setaffinity sched_setparam sched_setscheduler sched_setattr", _plain(_is(0, 0)), _keeper()
     ),

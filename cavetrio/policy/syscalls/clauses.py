@@ -33,6 +33,10 @@ def _allow(reason: str, *conditions: Condition) -> Clause:
     return Clause(conditions, True, "allow", 0, reason)
 
 
+RLIMIT_LOCKS = 10
+_IS_A_MARK = "the limit on file locks is the mark by which a call's processes are known"
+
+
 def _refuse(reason: str, *conditions: Condition, errno: int = EPERM, quiet: bool = False) -> Clause:
     return Clause(conditions, False, "quiet" if quiet else "syscall", errno, reason)
 
@@ -172,7 +176,9 @@ ARGUMENT_LIMITS: dict[str, tuple[Clause, ...]] = {
     # The kernel lets any process set the limits of another with the same user, whatever its capabilities.
     "prlimit64": (
         _refuse("process 1 ends the call, so its limits must stay", _equals(0, 1), Condition(2, "!=", 0)),
+        _refuse(_IS_A_MARK, _equals(1, RLIMIT_LOCKS), Condition(2, "!=", 0), quiet=True),
     ),
+    "setrlimit": (_refuse(_IS_A_MARK, _equals(0, RLIMIT_LOCKS), quiet=True),),
     "seccomp": (
         _refuse(
             "a second listener could answer in the keeper's place",

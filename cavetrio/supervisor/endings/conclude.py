@@ -12,7 +12,7 @@ from ...policy.explaining.hints import is_rule
 from ...results import Result
 from ..failures import IMPORT_HINTS, BadReply, closed, describe_status, field, import_failure, invalid_output
 from ..outcome import Died, Faulted, Outcome, OverLimit, Replied, Stopped, TimedOut
-from ..request import Command, Describe, Request, Step
+from ..request import Command, Request, ShellLine, Step
 from ..run import Run
 from . import denials
 
@@ -125,7 +125,7 @@ def _died(request: Request, status: int | None) -> WorkerFailed:
         hint = "No limit of the policy's did this. Either it killed itself, or the machine ran out of memory."
     else:
         hint = "Look at its stderr, in this error's result. faulthandler.enable() shows where Python crashes."
-    if isinstance(request, Describe):
+    if request.imports_the_entry:
         message = f"the entry did not import: its worker {describe_status(status)}"
         return WorkerFailed("cave_sandbox_import_failed", message, hint)
     return WorkerFailed(
@@ -140,7 +140,7 @@ def _timed_out(request: Request, *, has_started: bool) -> LimitExceeded:
     else:
         more = "give it a higher timeout=" + (", in the call or in @tool" if request.tool_name else "")
     hint = f"Do less in one call, or {more}."
-    if isinstance(request, Describe):
+    if request.imports_the_entry:
         message = f"the entry did not finish importing within {request.timeout:g}s"
         hint = f"Its top level runs before every call: move slow or endless work into the tools, or {more}."
     elif request.tool_name and not has_started:
@@ -164,7 +164,7 @@ def _read_reply(request: Request, reply: dict[str, Any], parts: dict[str, Any]) 
         return None
     message = field(reply, "message", str)
     if kind == "refused":
-        refusals = _COMMAND_REFUSALS if isinstance(request, Command) else _REFUSALS
+        refusals = _COMMAND_REFUSALS if isinstance(request, Command | ShellLine) else _REFUSALS
         if (reason := field(reply, "reason", str)) not in refusals:
             raise BadReply("a refusal has no known reason")
         code, hint = refusals[reason]

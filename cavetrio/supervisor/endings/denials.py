@@ -27,10 +27,11 @@ from ...policy.explaining import hints
 from ...policy.explaining.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
 from ...policy.language.model import Origin
 from ...workspace import place
-from ..request import Request
+from ..request import FileOperation, Request
 from .complaints import (
     REFUSALS,
     Complaint,
+    Deed,
     complaints_in,
     databases_in,
     deed_in_traceback,
@@ -45,6 +46,7 @@ _DEEPER = (
 )
 _NO_REPOSITORY = b"not a git repository"
 _COMPLAINT = re.compile(rb"(?i)permission denied|read-only file|resource busy|" + _NO_REPOSITORY)
+_DEEDS: dict[str, Deed] = {"write": "write", "mkdir": "make folder", "move": "remove", "remove": "remove"}
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _REMEMBERED = 256
@@ -90,6 +92,13 @@ def with_repository(plan: Plan, workspace: str | None) -> Plan:
         return plan
     grant = Grant("write" if plan.rules.side_effects else "read", Origin("workspace="))
     return attrs.evolve(plan, grants={**plan.grants, repository: grant})
+
+
+def from_file_operation(request: FileOperation, number: int) -> list[Denied]:
+    deed = _DEEDS.get(request.operation, "read")
+    paths = [request.path, *([str(request.argument)] if request.operation == "move" else [])]
+    complaints = (Complaint(number, os.path.join(request.workspace.directory, path), deed) for path in paths)
+    return [denied for complaint in complaints if (denied := _judge(request, complaint, ""))]
 
 
 def from_success(request: Request, stderr: bytes) -> Iterator[Denied]:

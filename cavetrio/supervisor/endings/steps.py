@@ -32,6 +32,8 @@ def explain(obstacle: object) -> str:
 
 
 def interrupted(obstacle: object) -> str:
+    if obstacle == "tools":
+        return "The tool was interrupted. Its modules stay loaded, as it left them."
     return (
         f"The step was interrupted rather than rolled back, because {explain(obstacle)}. "
         "The variables and files are as it left them."
@@ -57,19 +59,47 @@ def aftermath_of(error: SandboxError) -> str:
     return error.hint.rpartition("\n")[2]
 
 
+def replaced(*, serves_tools: bool) -> str:
+    if serves_tools:
+        return "The tools' worker has ended. The next call loads their modules again, among the same files."
+    return (
+        "The interpreter has ended. The session goes on in a new interpreter: its files and its other "
+        "processes are kept, but its variables and imports are gone."
+    )
+
+
+def note_of_a_new_worker(*, serves_tools: bool) -> bytes:
+    what = "the tools' modules have been loaded again" if serves_tools else "this is a new interpreter"
+    return (
+        f"cavetrio: the last worker was lost, so {what}. Its variables are gone; files are kept.\n".encode()
+    )
+
+
+def reword_closing(error: SandboxError, ending: SandboxError | None) -> SandboxError:
+    """The error, with the session's own `ending` if that is its cause."""
+    if ending and error.code == ending.code:
+        error.message = ending.message
+    elif ending and ending.code == _LOST and not isinstance(error, ToolFailed):
+        return WorkerFailed(_LOST, f"{error.message}, and {ending.message}", ending.hint, error.result)
+    return error
+
+
+def reword_for_a_tool(error: SandboxError, ending: SandboxError | None, aftermath: str) -> SandboxError:
+    """`aftermath` says what became of the worker."""
+    if isinstance(error, LimitExceeded | WorkerFailed) and not ending:
+        error.hint = f"{error.hint}\n{aftermath}".rstrip()
+    return reword_closing(error, ending)
+
+
 def reword(error: SandboxError, ending: SandboxError | None, aftermath: str) -> SandboxError:
-    """`ending` is the session's own, if it has ended."""
+    """`reword_for_a_tool`, for a step."""
     if isinstance(error, ToolFailed):
         if not (error.result and error.result.denials):
             error.hint = _KEPT if "ToolError" in error.hint else f"{error.hint} {_KEPT}"
         error.hint = _NO_KEYBOARD if _wanted_keyboard(error) else _HINTS.get(error.exception_type, error.hint)
-    elif error.code == "cave_sandbox_closed":
-        error.message = ending.message if ending and ending.code == error.code else error.message
-    elif ending and ending.code == _LOST:
-        return WorkerFailed(_LOST, f"{error.message}, and {ending.message}", ending.hint, error.result)
     elif isinstance(error, LimitExceeded | WorkerFailed):
-        error.hint = f"{error.hint.replace('one call', 'one step')}\n{aftermath}".rstrip()
-    return error
+        error.hint = error.hint.replace("one call", "one step")
+    return reword_for_a_tool(error, ending, aftermath)
 
 
 def _wanted_keyboard(error: ToolFailed) -> bool:

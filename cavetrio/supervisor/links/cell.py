@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import select
 import socket
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ... import loops
 from ...linux.paths import have_changed
@@ -20,6 +19,7 @@ from ...wire.keeper_messages import ForkWorker, OpenCell, SetupFailed
 from ...wire.message import Message
 from ...workspace import CellGuard, HostFolders
 from ..failures import FilesChanged
+from .events import EventSet
 from .keeper import KeeperHandle
 from .worker import WorkerHandle
 
@@ -42,18 +42,11 @@ class CellGone(Exception):
     """The cell, or the keeper above it, has died."""
 
 
-class Invitation(NamedTuple):
-    """What a cell needs to join another's environment."""
-
-    descriptors: Sequence[int]
-    name_server: socket.socket
-
-
 class CellHandle:
     """One cell's links and its current worker. `events` is an epoll of them all, so one wait is enough."""
 
     worker: WorkerHandle
-    name_server: socket.socket
+    loopback: str | None
     _renewed: messages.Renewed
 
     def __init__(self, keeper: KeeperHandle, folders: HostFolders) -> None:
@@ -66,18 +59,21 @@ class CellHandle:
         self._has_worker = False
         self._has_ended = False
         self._has_failed = False
-        self._watched: set[int] = set()
+        self.name_server: socket.socket | None = None
         self._to_join: list[int] = []
         self._ruleset_and_scratch: list[int] = []
         self._unanswered = 0
+        self._emptying = loops.Semaphore(1)
 
-    async def open(self, plan: CellPlan, shared: Invitation | None) -> None:
+    async def open(self, plan: CellPlan, shared: Sequence[int]) -> None:
+        """With what another cell has `shared`, it joins that one's environment, and has no name server."""
         keep = self._resources
-        self.events = keep.enter_context(select.epoll())
+        self.events = EventSet()
+        keep.callback(self.events.close)
         with ExitStack() as theirs:
             self.link, far_link = self._keeper.link_pair()
             keep.enter_context(self.link)
-            keep.callback(self._hang_up)
+            keep.callback(self.hang_up)
             far_ends = [theirs.enter_context(far_link).fileno()]
             self.proxy_link, far_link = (
                 self._keeper.link_pair()
@@ -91,20 +87,16 @@ class CellHandle:
                 guard.attach(near_link, view)
                 keep.callback(guard.detach)
                 self.guard = guard
-            if shared:
-                self.name_server = keep.enter_context(shared.name_server.dup())
-                far_ends += shared.descriptors
+            far_ends += shared
             start = partial(self._keeper.start_cell, OpenCell(plan, view, guard is not None), far_ends)
             await self._within(_PATIENCE_TO_PREPARE, start)
         _, handles = await self._until(messages.Made)
         if not shared:
             self.name_server = keep.enter_context(socket.socket(fileno=handles.pop()))
+            self.name_server.setblocking(False)
         self._process, *self._to_join = handles
         keep.callback(packets.close_all, handles)
-        self.name_server.setblocking(False)
-        self._is_guest = shared is not None
-        for each in (self.link, self.proxy_link, self.name_server):
-            self.watch(each.fileno())
+        self.watch_all()
         await self._until_ready()
 
     @property
@@ -127,14 +119,16 @@ class CellHandle:
         """At the landlock level, only the worker's own rules keep it from that."""
         return self.is_thread and self.guard is not None and self.guard.has_hidden_a_program
 
-    def watch(self, descriptor: int) -> None:
-        self.events.register(descriptor, select.EPOLLIN)
-        self._watched.add(descriptor)
+    @property
+    def workspace(self) -> str:
+        """Its path, as the cell's programs see it."""
+        return self._renewed.workspace
 
-    def ignore(self, descriptor: int) -> None:
-        if descriptor in self._watched:
-            self._watched.remove(descriptor)
-            self.events.unregister(descriptor)
+    def watch_all(self) -> None:
+        """Have `events` watch the cell's own links, which a session takes out of it."""
+        links = [each.fileno() for each in (self.link, self.proxy_link, self.name_server) if each]
+        self.events.ignore(*links)
+        self.events.watch(*links)
 
     def accept(self) -> socket.socket:
         """The next connection for the proxy. Raises BlockingIOError or ConnectionError if there is none."""
@@ -173,8 +167,7 @@ class CellHandle:
             await self._within(_PATIENCE_TO_PREPARE, lambda: self._keeper.start_worker(order, handles))
             on_failure.pop_all()
         self.worker, self._has_worker, self._has_ended = WorkerHandle(channel, report, *near), True, False
-        for descriptor in self.worker.descriptors:
-            self.watch(descriptor)
+        self.events.watch(*self.worker.descriptors)
         # No request may go to a worker that we could not kill.
         await self._within(_PATIENCE_TO_PREPARE, self._next_report)
         if not self.worker.is_known:
@@ -200,10 +193,10 @@ class CellHandle:
         await loops.wait_writable(self.link)
         self._unanswered = 0
 
-    def tell(self, order: Message) -> None:
+    def tell(self, order: Message, descriptors: Sequence[int] = ()) -> None:
         self._unanswered += 1
         with suppress(ConnectionError):  # the next read says that it has gone
-            packets.send(self.link, order)
+            packets.send(self.link, order, descriptors)
 
     def receive_nowait(self) -> tuple[Message, list[int]]:
         try:
@@ -233,10 +226,6 @@ class CellHandle:
         self.tell(question)
         return await self._within(_PATIENCE, listen)
 
-    async def share(self) -> Invitation:
-        """Good for one other cell. The caller closes the descriptors."""
-        return Invitation((await self.ask(messages.Share(), messages.Shared))[1], self.name_server)
-
     async def end(self, *, measure: bool) -> messages.Ended | None:
         """Kill everything in the cell, and wait until it has gone. None if the cell did not say so itself."""
         if self._has_ended:
@@ -247,10 +236,24 @@ class CellHandle:
         try:
             return (await self.ask(messages.End(measure), messages.Ended))[0]
         except CellGone:
+            await self.wait_until_emptied()
+            return None
+
+    async def wait_until_emptied(self) -> None:
+        """After `CellGone`: wait until its processes have gone too."""
+        async with self._emptying:
             with suppress(CellGone):
                 await self._within(_PATIENCE, self._wait_until_empty)
-            self.worker.kill()
-            return None
+        self.worker.kill()
+
+    async def wait_for_exit(self, pidfd: int) -> None:
+        """Of one of its processes that has been killed."""
+        with suppress(CellGone):
+            await self.within_patience(lambda: loops.wait_readable(pidfd))
+
+    def within_patience(self, wait: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Wait for something that the cell should do promptly. Raises `CellGone` if it is stuck."""
+        return self._within(_PATIENCE, wait)
 
     async def _wait_until_empty(self) -> None:
         # A cell that is a thread kills its processes before it reports a failure. Otherwise they have
@@ -264,8 +267,7 @@ class CellHandle:
         """Give a session a new interpreter among the same files, once nothing runs in the cell."""
         await self.wait_for_exit_report()
         old = self.worker
-        for descriptor in old.descriptors:
-            self.ignore(descriptor)
+        self.events.ignore(*old.descriptors)
         try:
             await self.start_worker()
         finally:
@@ -278,11 +280,10 @@ class CellHandle:
         worker.follow(process)
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        for descriptor in (worker.report.fileno(), worker.channel.fileno()):
-            self.ignore(descriptor)
+        self.events.ignore(worker.report.fileno(), worker.channel.fileno())
         worker.channel.close()
         worker.channel, worker.frames, worker.exit = ours, FrameReader(), None
-        self.watch(ours.fileno())
+        self.events.watch(ours.fileno())
         return theirs
 
     async def _next_report(self) -> None:
@@ -312,7 +313,7 @@ class CellHandle:
                 while True:
                     self.accept().close()
             with suppress(BlockingIOError):
-                while not self._is_guest:
+                while self.name_server:
                     self.name_server.recv(1)
 
     async def _until(self, kind: type[M]) -> tuple[M, list[int]]:
@@ -326,6 +327,7 @@ class CellHandle:
 
     async def _until_ready(self) -> None:
         message, handles = await self._until(messages.Ready)
+        self.loopback = message.loopback
         if not isinstance(message, messages.Renewed):
             return
         self._renewed = message
@@ -339,11 +341,10 @@ class CellHandle:
     def _drop_worker(self) -> None:
         if self._has_worker:
             self._has_worker = False
-            for descriptor in self.worker.descriptors:
-                self.ignore(descriptor)  # closing is not enough while a fork of the host holds a copy
+            self.events.ignore(*self.worker.descriptors)
             self.worker.close()
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         with suppress(OSError):
             self.link.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork of the host holds it
 

@@ -37,7 +37,7 @@ _EXIT_PATIENCE = 20.0  # seconds, which include removing the scratch folders
 _KILL_PATIENCE = 5.0
 
 
-def _link_pair() -> tuple[socket.socket, socket.socket]:
+def link_pair() -> tuple[socket.socket, socket.socket]:
     """Our end, which never blocks, and the other process's."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     ours.setblocking(False)
@@ -54,7 +54,7 @@ class KeeperHandle:
         """Starts the process, which makes its namespaces while the plan is compiled."""
         fill_closed_streams()
         with ExitStack() as on_failure, ExitStack() as always:
-            self._lifeline, theirs = _link_pair()
+            self._lifeline, theirs = link_pair()
             on_failure.enter_context(self._lifeline)
             always.enter_context(theirs)
             host = open_pidfd(os.getpid())
@@ -90,7 +90,7 @@ class KeeperHandle:
 
     def link_pair(self) -> tuple[socket.socket, socket.socket]:
         """Our end reads as closed once the keeper has gone, even if a fork of the host holds the other."""
-        ours, theirs = _link_pair()
+        ours, theirs = link_pair()
         self._links.add(ours)
         return ours, theirs
 
@@ -99,7 +99,7 @@ class KeeperHandle:
     ) -> None:
         """Returns once the template has loaded. The keeper makes a user namespace if it needs one."""
         self.level = blueprint["level"]
-        self._control, theirs = _link_pair()
+        self._control, theirs = link_pair()
         try:
             with theirs, await _to_file(blueprint["files"]) as files:
                 outline = cast("Blueprint", blueprint | {"files": bulk.sizes_of(blueprint["files"])})

@@ -26,7 +26,7 @@ class RequestWriter:
     Sending raises BlockingIOError if the worker has left no room for the start of a message.
     """
 
-    def __init__(self, channel: socket.socket, nursery: loops.Nursery) -> None:
+    def __init__(self, channel: socket.socket, nursery: loops.TaskStarter) -> None:
         self._channel = channel
         self._nursery = nursery
         self.is_busy = False
@@ -37,10 +37,7 @@ class RequestWriter:
         message["files"] = bulk.sizes_of(request.files)
         descriptors = request.descriptors
         if request.stdin is not None:
-            reader, writer = os.pipe()
-            _stdin_pipes.add(writer)
-            self._nursery.start_soon(_feed, reader, writer, request.stdin)
-            descriptors = [reader, *descriptors]
+            descriptors = [feed_stdin(self._nursery, request.stdin), *descriptors]
         self.send(message, request.files.values(), descriptors)
 
     def send(
@@ -56,15 +53,24 @@ class RequestWriter:
             self.is_busy = True
             self._nursery.start_soon(self._send_rest, memoryview(body)[sent:], *contents)
 
+    def send_bytes(self, data: bytes) -> None:
+        """Send what is not a message."""
+        sent = 0
+        with suppress(BlockingIOError, ConnectionError):
+            sent = self._channel.send(data, socket.MSG_NOSIGNAL)
+        if sent < len(data):
+            self.is_busy = True
+            self._nursery.start_soon(self._send_rest, memoryview(data)[sent:])
+
     async def _send_rest(self, *parts: bytes | memoryview) -> None:
         channel = self._channel
         with suppress(ConnectionError):
             for part in parts:
-                await _write_all(channel.fileno(), lambda rest: channel.send(rest, socket.MSG_NOSIGNAL), part)
+                await write_all(channel.fileno(), lambda rest: channel.send(rest, socket.MSG_NOSIGNAL), part)
         self.is_busy = False
 
 
-async def _write_all(descriptor: int, write: Callable[[memoryview], int], data: bytes | memoryview) -> None:
+async def write_all(descriptor: int, write: Callable[[memoryview], int], data: bytes | memoryview) -> None:
     rest = memoryview(data)
     while rest:
         with suppress(BlockingIOError):
@@ -78,16 +84,33 @@ def widen(pipe: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGEST_PIPE)
 
 
-async def _feed(reader: int, writer: int, data: bytes) -> None:
-    """Fill a command's stdin. It holds the reading end too, since SIGPIPE could kill the host."""
-    try:
-        os.set_blocking(writer, False)
-        if len(data) > USUAL_PIPE:
-            widen(writer)
-        await _write_all(writer, lambda rest: os.write(writer, rest), data)
-    finally:
-        _stdin_pipes.discard(writer)
-        packets.close_all([reader, writer])
+class StdinPipe:
+    """A command's stdin. We hold the reading end too, since SIGPIPE could kill the host."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = os.pipe()
+        os.set_blocking(self.writer, False)
+        _stdin_pipes.add(self.writer)
+
+    def close(self) -> None:
+        _stdin_pipes.discard(self.writer)
+        packets.close_all([self.reader, self.writer])
+
+
+def feed_stdin(nursery: loops.TaskStarter, data: bytes) -> int:
+    """The reading end of a pipe that a task fills. It stays open for as long as that task runs."""
+
+    async def feed() -> None:
+        try:
+            if len(data) > USUAL_PIPE:
+                widen(pipe.writer)
+            await write_all(pipe.writer, lambda rest: os.write(pipe.writer, rest), data)
+        finally:
+            pipe.close()
+
+    pipe = StdinPipe()
+    nursery.start_soon(feed)
+    return pipe.reader
 
 
 def _let_go_of_stdin_pipes() -> None:

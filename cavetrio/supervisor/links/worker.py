@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import select
 import socket
 from contextlib import suppress
 from typing import NamedTuple
 
 from ... import loops
-from ...linux.processes import cpu_seconds_of, kill_by_pidfd, proc_field, read_proc
+from ...linux.processes import SIGKILL, cpu_seconds_of, kill_by_pidfd, pid_of, poll_one, proc_field
 from ...wire import packets
 from ...wire.frames import EXIT_REPORT, FrameReader
 
@@ -35,7 +36,7 @@ class WorkerHandle:
         self.has_exited = False
         self.exit: WorkerExit | None = None
         self._handle: int | None = None
-        self._pid = 0
+        self.pid = 0
         self._status: int | None = None  # opened ahead of the call, as that is half the cost of reading it
 
     def read_report(self) -> None:
@@ -58,14 +59,14 @@ class WorkerHandle:
         """Take this pidfd to be the worker's."""
         self._forget_process()
         self._handle = process
-        self._pid = proc_field(read_proc(f"/proc/self/fdinfo/{process}"), b"Pid")
+        self.pid = pid_of(process)
         with suppress(FileNotFoundError, ProcessLookupError):  # it has died already
-            self._status = os.open(f"/proc/{self._pid}/status", os.O_RDONLY)
+            self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
 
     def _forget_process(self) -> None:
         packets.close_all([each for each in (self._handle, self._status) if each is not None])
         self._handle = self._status = None
-        self._pid = 0
+        self.pid = 0
 
     @property
     def is_known(self) -> bool:
@@ -73,7 +74,7 @@ class WorkerHandle:
 
     def cpu_seconds(self) -> float | None:
         """None if that can no longer be told."""
-        return None if self._status is None else cpu_seconds_of(self._pid)
+        return None if self._status is None else cpu_seconds_of(self.pid)
 
     def measure(self) -> tuple[float, int] | None:
         """Its CPU seconds and peak memory."""
@@ -84,9 +85,13 @@ class WorkerHandle:
         except OSError:
             return None
 
-    def kill(self) -> None:
+    def kill(self, number: int = SIGKILL) -> None:
         assert self._handle is not None
-        kill_by_pidfd(self._handle)
+        kill_by_pidfd(self._handle, number)
+
+    def is_dead(self) -> bool:
+        assert self._handle is not None
+        return bool(poll_one(self._handle, select.POLLIN))
 
     async def wait(self) -> None:
         assert self._handle is not None

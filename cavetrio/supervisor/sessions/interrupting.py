@@ -11,13 +11,15 @@ from ... import loops
 from ...wire import cell_messages as messages
 from ...wire import packets
 from ...wire.frames import frame
-from ..exchange import Exchange
+from ..worker_exchange import WorkerExchange
 
 _GRACE = 2.0  # seconds
 _STEP_WAS_INTERRUPTED = frame(marshal.dumps({"interrupted": True}))
 
 
-async def interrupt_step(step: Exchange, await_tidying: Callable[[loops.Nursery], Exchange]) -> bool:
+async def interrupt_step(
+    step: WorkerExchange, await_tidying: Callable[[loops.Nursery], WorkerExchange]
+) -> bool:
     """Whether the halted step has ended in good order, with all that it started. Its reply is no result.
 
     `await_tidying` makes the exchange in which the worker says that it has stopped the step's threads.

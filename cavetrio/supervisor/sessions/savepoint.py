@@ -30,12 +30,12 @@ from ...wire import packets
 from ...wire.frames import ASK_COPY, CAN_STAND_IN, WAKE_COPY, frame
 from .. import failures
 from ..endings import steps
-from ..exchange import Exchange
 from ..links.cell import CellGone, CellHandle
 from ..links.proxy import ProxyLink
-from ..request import AwaitSave, OpenInterpreter, Request
+from ..request import AwaitSave, OpenWorker, Request
 from ..run import Run
 from ..transcript import Transcript
+from ..worker_exchange import WorkerExchange
 from .interrupting import interrupt_step
 
 _SAVE_PATIENCE = 10.0  # seconds for a fork, which a thread that holds the interpreter's lock can hold up
@@ -46,7 +46,7 @@ _STEP_STANDS = frame(marshal.dumps({}))
 class Savepoint:
     """Keeps an interpreter's sleeping copy in step with what its caller knows, and falls back on it."""
 
-    def __init__(self, opening: OpenInterpreter, cell: CellHandle, proxy: ProxyLink) -> None:
+    def __init__(self, opening: OpenWorker, cell: CellHandle, proxy: ProxyLink) -> None:
         self._opening = opening
         self._awaiting = AwaitSave(**attrs.asdict(opening, recurse=False))
         self._cell = cell
@@ -59,7 +59,7 @@ class Savepoint:
         self._report: dict[str, Any] = {}  # the worker's, on its last save
         self._rescue: socket.socket | None = None  # leads to the copy
 
-    async def open(self, transcript: Transcript) -> Exchange:
+    async def open(self, transcript: Transcript) -> WorkerExchange:
         """Send a new worker the opening request, and wait for its first save."""
         self.close()
         self._rescue, theirs = socket.socketpair()
@@ -74,10 +74,6 @@ class Savepoint:
         if self._rescue:
             self._rescue.close()
 
-    def check_alive(self) -> None:
-        if self.ending:
-            raise type(self.ending)(self.ending.code, self.ending.message, self.ending.hint)
-
     def take_aftermath(self) -> str:
         aftermath, self._aftermath = self._aftermath, ""
         return aftermath
@@ -91,7 +87,8 @@ class Savepoint:
 
     async def settle(self, transcript: Transcript, nursery: loops.Nursery) -> None:
         """Before a step: wait until the state is saved, restoring a worker that has died."""
-        self.check_alive()
+        if self.ending:
+            return
         self.confirm(self.unconfirmed)
         if (aftermath := self.take_aftermath()) not in ("", steps.ROLLED_BACK):
             transcript.write("stderr", steps.note_of_stopping(aftermath))
@@ -105,16 +102,17 @@ class Savepoint:
         if exchange.has_failed or not self.is_saved:
             await self._roll_back(transcript, exchange)
             transcript.write("stderr", steps.note_of_restoring(exchange.limit, self.take_aftermath()))
-        self.check_alive()  # it may have been closed meanwhile
 
     def _exchange(
         self, transcript: Transcript, nursery: loops.Nursery, request: Request | None = None
-    ) -> Exchange:
-        return Exchange(Run(request or self._awaiting, transcript), self._cell, self._proxy, nursery)
+    ) -> WorkerExchange:
+        return WorkerExchange(Run(request or self._awaiting, transcript), self._cell, self._proxy, nursery)
 
-    async def _await_save(self, transcript: Transcript, opening: Request | None = None) -> Exchange:
+    async def _await_save(self, transcript: Transcript, opening: Request | None = None) -> WorkerExchange:
         async with loops.open_nursery() as nursery:
-            nursery.cancel_scope.deadline = loops.current_time() + _SAVE_PATIENCE
+            nursery.cancel_scope.deadline = loops.current_time() + max(
+                _SAVE_PATIENCE, opening.timeout if opening else 0
+            )
             exchange = self._exchange(transcript, nursery, opening)
             try:
                 await exchange.run()
@@ -124,18 +122,18 @@ class Savepoint:
                 exchange.end_tasks()
         return exchange
 
-    def _note_report(self, exchange: Exchange, *, pump: bool) -> None:
+    def _note_report(self, exchange: WorkerExchange, *, pump: bool) -> None:
         if pump:
             exchange.pump()
         if exchange.reply:
             self._report = exchange.reply
             self.is_saved = exchange.reply.get("steps") == self._steps
 
-    async def measure_step(self, exchange: Exchange) -> None:
+    async def measure_step(self, exchange: WorkerExchange) -> None:
         with self._uninterrupted():
             await exchange.ask(messages.Measure(), messages.Measured)
 
-    async def stop_step(self, run: Run, exchange: Exchange, transcript: Transcript) -> None:
+    async def stop_step(self, run: Run, exchange: WorkerExchange, transcript: Transcript) -> None:
         """Roll the step back or interrupt it."""
         self.unconfirmed = None
         if run.stopped == "closed":
@@ -170,7 +168,7 @@ class Savepoint:
         return "gone"
 
     async def _roll_back(
-        self, transcript: Transcript, exchange: Exchange, *, was_interrupted: bool = False
+        self, transcript: Transcript, exchange: WorkerExchange, *, was_interrupted: bool = False
     ) -> None:
         """Kill all but the sleeping copy, and wake that."""
         self.is_saved, self.unconfirmed = False, None
@@ -183,9 +181,9 @@ class Savepoint:
                         self._cell.unheard.clear()  # the step had ended before any of that
                     exchange.hear_backlog(deaths=False)
                     exchange.drain(and_cell=False)
-                if self.ending:
+                if self.ending or self._opening.serves_tools:  # loading them again is left to the next call
                     packets.close_all([] if copy is None else [copy])
-                    await self.lose("its sandbox died")
+                    await self.lose("it was killed")
                 elif copy is None:
                     obstacle = self._report.get("obstacle")
                     await self._restart(transcript, obstacle if obstacle in ("pool", "fork") else "gone")

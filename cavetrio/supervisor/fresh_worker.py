@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from ... import loops
-from ...errors import SandboxError
-from ...results import Usage
-from ...workspace import is_empty
-from ..exchange import Exchange
-from ..pools import Lease
-from ..request import Request
-from ..run import Run
-from .base import Cells
+from .. import loops
+from ..errors import SandboxError
+from ..results import Usage
+from ..workspace import is_empty
+from .environment import Environment
+from .exchange import Exchange
+from .pools import Lease
+from .request import Request
+from .run import Run
+from .worker_exchange import WorkerExchange
 
 _BRIEF = 0.01  # seconds; of a command that ran for longer, the cell has figures for the whole tree
 
@@ -20,16 +21,19 @@ class FreshWorker:
 
     _lease: Lease
 
-    def __init__(self, cells: Cells) -> None:
-        self._cells = cells
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
         self.may_have_left_files = True
 
-    async def begin(self, run: Run, nursery: loops.Nursery) -> Exchange:
-        self._lease = await self._cells.take(run.request)
+    async def begin(self, run: Run, nursery: loops.Nursery) -> WorkerExchange:
+        self._lease = await self._environment.take(run.request)
         cell = self._lease.cell
-        return Exchange(run, cell, self._cells.link_to_proxy(run, cell, nursery), nursery)
+        return WorkerExchange(
+            run, cell, self._environment.link_to_proxy(run.request, lambda: (run,), cell, nursery), nursery
+        )
 
     async def stop(self, run: Run, exchange: Exchange, seconds: float) -> Usage:
+        assert isinstance(exchange, WorkerExchange)
         if spent := _stop_at_once(run.request, exchange, seconds):
             self.may_have_left_files = False
         return Usage(seconds, *(spent or await _stop_and_wait(exchange)))
@@ -41,7 +45,7 @@ class FreshWorker:
         return error
 
 
-def _stop_at_once(request: Request, exchange: Exchange, seconds: float) -> tuple[float, int] | None:
+def _stop_at_once(request: Request, exchange: WorkerExchange, seconds: float) -> tuple[float, int] | None:
     """After a success that can have left one process and no file, kill that process and do not wait.
 
     It runs no further instruction, and holds nothing that the caller could see. Its teardown would take
@@ -68,7 +72,7 @@ def _stop_at_once(request: Request, exchange: Exchange, seconds: float) -> tuple
     return (reply["cpu"], reply["peak"]) if reply["type"] == "exited" else spent
 
 
-async def _stop_and_wait(exchange: Exchange) -> tuple[float, int]:
+async def _stop_and_wait(exchange: WorkerExchange) -> tuple[float, int]:
     """Have the cell kill everything, and wait until it has gone."""
     cell = exchange.cell
     with loops.cancel_scope(shield=True):

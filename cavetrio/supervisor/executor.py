@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from ... import loops
-from ...errors import SandboxError
-from ...results import Usage
-from ..exchange import Exchange
-from ..links.cell import CellHandle
-from ..links.proxy import ProxyLink
-from ..pools import Lease
-from ..request import Request
-from ..run import Run
+from .. import loops
+from ..errors import SandboxError
+from ..results import Usage
+from .exchange import Exchange
+from .run import Run
 
 
 class Executor(Protocol):
@@ -32,10 +28,3 @@ class Executor(Protocol):
 
     def explain(self, error: SandboxError) -> SandboxError:
         """The error that the caller is to get."""
-
-
-class Cells(Protocol):
-    """What an executor needs of its environment."""
-
-    async def take(self, request: Request) -> Lease: ...
-    def link_to_proxy(self, run: Run, cell: CellHandle, nursery: loops.TaskStarter) -> ProxyLink: ...

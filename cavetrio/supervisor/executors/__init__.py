@@ -1,1 +1,0 @@
-"""What carries a request out: a fresh worker, or a session's interpreter."""

@@ -1,0 +1,1 @@
+"""Sessions: environments that are kept, with a shell, processes, files, ports and Python."""
