@@ -51,7 +51,8 @@ def fail(token: str, how: str):
         os._exit(3)
     if how == "garble":
         os.write(3, b"not a frame at all")
-    time.sleep(30)
+    if how != "not":
+        time.sleep(30)
 """
 FAILURES = {"raise": "tool_failed", "exit": "failed", "garble": "invalid_output", "hang": "timeout"}
 CALLERS = 4
@@ -78,12 +79,17 @@ class Caller:
         self._chance = random.Random(seed)
         self._tally = tally
         self._last_step: str | None = None
+        self._last_line = ""
 
     async def make_calls(self, count: int) -> None:
         kinds: dict[Callable[[str], Awaitable[None]], int] = {
-            self.call: 45,
-            self.command: 12,
-            self.step: 13,
+            self.call: 35,
+            self.command: 10,
+            self.step: 10,
+            self.line: 6,
+            self.process: 3,
+            self.file: 3,
+            self.kept_call: 3,
             self.files: 5,
             self.stream: 5,
             self.cancelled: 10,
@@ -109,6 +115,26 @@ class Caller:
         expect(result.value, self._last_step)
         self._last_step = token
 
+    async def line(self, token: str, then: str = "") -> None:
+        result = await self._python.shell(f"{then} echo $last; last={token}; /bin/echo {token} >&2")
+        expect((result.stdout, result.stderr), (f"{self._last_line}\n".encode(), f"{token}\n".encode()))
+        self._last_line = token
+
+    async def process(self, token: str) -> None:
+        process = await self._python.spawn(["cat"], terminal=self._chance.random() < 0.5)
+        await process.write(token)
+        expect(await process.read(), token.encode())
+        await process.kill()
+
+    async def file(self, token: str) -> None:
+        await self._python.files.write("file", token)
+        expect(await self._python.files.read("file"), token.encode())
+
+    async def kept_call(self, token: str) -> None:
+        expect(
+            (await self._python.call("fail", {"token": token, "how": "not"})).stdout, f"{token}\n".encode()
+        )
+
     async def files(self, token: str) -> None:
         result = await self._box.call("copy", {"token": token}, files={"in": token.encode()})
         expect(result.files, {"out": (token + reverse(token)).encode()})
@@ -119,12 +145,14 @@ class Caller:
         expect((progress.message, result.files), (token, {"out": reverse(token).encode()}))
 
     async def cancelled(self, token: str) -> None:
-        choice = self._chance.randrange(3)
+        choice = self._chance.randrange(4)
         with anyio.move_on_after(self._chance.random() * 0.01) as scope:
             if choice == 0:
                 await self._box.call("fail", {"token": token, "how": "hang"})
             elif choice == 1:
                 await self._box.run(["sh", "-c", "sleep 30 & sleep 30"])
+            elif choice == 2:
+                await self.line(token, "sleep 30 & sleep 30;")
             else:
                 await self.step(token, "import time; time.sleep(30)")
         expect(scope.cancelled_caught, True)

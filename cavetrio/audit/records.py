@@ -66,7 +66,7 @@ def begin(subject: Subject, policy: str, isolation: str) -> Record:
         "kind": subject.kind,
         "name": _name_of(subject.kind, subject.name),
         "session": subject.session,
-        "labels": dict(subject.labels),
+        **({"labels": dict(subject.labels)} if subject.session else {}),
         "policy": policy,
         "isolation": isolation,
         "ending": "ok",
@@ -110,7 +110,7 @@ def span_for(tracer: Any, record: Record) -> Iterator[None]:
             yield
         finally:
             fields = record | record["usage"] | {key: len(record[key]) for key in ("denials", "connections")}
-            fields |= {f"label.{name}": value for name, value in record["labels"].items()}
+            fields |= {f"label.{name}": value for name, value in record.get("labels", {}).items()}
             skipped = ("version", "time", "usage", "labels")
             span.set_attributes(
                 {

@@ -47,8 +47,8 @@ def test_a_variable_takes_effect_in_a_call_and_a_session(box, env, code, expecte
 def test_a_variable_that_comes_too_late_is_refused_except_for_a_command(box, name):
     with pytest.raises(CallRefused, match=f"(?s){name}.*as the interpreter starts.*policy's env"):
         snippet(box, "result = 1", env={name: "1"})
-    with pytest.raises(CallRefused, match=name), box.session(env={name: "1"}):
-        pass
+    with pytest.raises(CallRefused, match=name), box.session(env={name: "1"}) as python:
+        python.exec("1")
     assert box.run(["printenv", name], env={name: "1"}).stdout == b"1\n"
 
 
@@ -128,8 +128,8 @@ def test_a_variable_that_loaded_native_code_reads_is_refused(tmp_path):
     ) as box:
         with pytest.raises(CallRefused, match=r"POLARS_MAX_THREADS.*polars.*loaded ahead"):
             snippet(box, code, env=env)
-        with pytest.raises(CallRefused, match="POLARS_MAX_THREADS"), box.session(env=env):
-            pass
+        with pytest.raises(CallRefused, match="POLARS_MAX_THREADS"), box.session(env=env) as python:
+            python.exec("1")
         assert (
             snippet(box, "import os; result = os.getenv('POLARS_MINE')", env={"POLARS_MINE": "1"}).value
             == "1"

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import http.server
 import os
+import socket
 import threading
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -88,7 +89,8 @@ class Uses:
         assert (result.value, result.stdout, result.files) == ("worked", b"out\n", {"made.txt": b"aa"})
 
     async def command(self, runner=None):
-        result = await (runner or self.box).run(["bash", "-c", SLEEPER, self.marker], stdin=DOWNLOAD)
+        line = SLEEPER + "; kill $!; wait $!" * bool(runner)  # in a session, it would stay
+        result = await (runner or self.box).run(["bash", "-c", line, self.marker], stdin=DOWNLOAD)
         assert result.stdout == b"200000\n" or result.signal
 
     async def stream(self):
@@ -117,6 +119,44 @@ class Uses:
 
     async def session_command(self):
         await self.command(self.python)
+
+    async def line(self, session=None):
+        line = f"(exec -a {self.marker} sleep 30) & echo out; wc -c <given; kill $!; wait $!"
+        result = await (session or self.python).shell(line, files={"given": DOWNLOAD})
+        assert result.stdout == b"out\n200000\n" or result.exit_code < 0
+
+    async def process(self, session=None):
+        process = await (session or self.python).spawn(["bash", "-c", f"exec -a {self.marker} cat"])
+        try:
+            await process.write(b"in")
+            assert await process.read() == b"in" or (await process.wait()).signal
+            await process.close_stdin()
+            assert (await process.wait()).exit_code <= 0
+        finally:
+            await process.kill()
+
+    async def files(self, session=None):
+        files = (session or self.python).files
+        await files.write("folder/file", DOWNLOAD)
+        assert await files.read("folder/file") == DOWNLOAD
+
+    async def kept_call(self, session=None):
+        assert (await (session or self.python).call("echo", {"text": self.marker})).value == self.marker
+
+    async def exposure(self, session=None):
+        session = session or self.python
+        await session.exec(
+            "import socket; server = globals().get('server') or socket.create_server(('', 8000))"
+        )
+        with socket.socket() as client:
+            client.connect(("127.0.0.1", await session.expose(8000)))
+            await session.exec("server.settimeout(10); server.accept()[0].close()")
+
+    async def machine(self):
+        """A new session, with each of its parts."""
+        async with self.box.session() as session:
+            for use in (self.line, self.process, self.files, self.kept_call, self.command):
+                await use(session)
 
     async def open_and_close(self):
         async with cavetrio.open_sandbox(self.entry) as box:

@@ -81,11 +81,13 @@ async def forks_at_any_step(uses):
     count = 0
     with ExitStack() as outliving, anyio.fail_after(60):
         async with uses.opened():
-            for use in (uses.call, uses.command, uses.session):
+            for use in (uses.call, uses.command, uses.session, uses.machine):
                 await use()
                 outliving.close()
                 fork = outliving.enter_context(forks())
-                for step in range(0, 30, 1 if EFFORT > 1 or use == uses.command else 5):
+                for step in range(
+                    0, 150 if use == uses.machine else 30, 1 if EFFORT > 1 or use == uses.command else 5
+                ):
                     with tripwire.armed(step, fork):
                         await use()
                     count += tripwire.has_fired
@@ -127,9 +129,10 @@ async def runs_out_of_descriptors(uses):
     resource.setrlimit(resource.RLIMIT_NOFILE, (400, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     tries = failures = 0
     async with uses.opened():
-        for use in (uses.quick_call, uses.call, uses.command, uses.stream, uses.session):
+        for use in (uses.quick_call, uses.call, uses.command, uses.stream, uses.session, uses.machine):
             await use()
-            for step, room in itertools.product(range(60), range(min(EFFORT, 4))):
+            steps = range(0, 300, 1 if EFFORT > 1 else 3) if use == uses.machine else range(60)
+            for step, room in itertools.product(steps, range(min(EFFORT, 4))):
                 with hogging() as hog, tripwire.armed(step, lambda room=room, hog=hog: hog(room)):
                     failures += not await copes(use)
                 uses.check_nothing_runs()

@@ -64,6 +64,38 @@ def test_a_sessions_steps_and_commands(host, uses, tripwire):
 
 
 @hosts
+@pytest.mark.parametrize("name", ["line", "process", "files", "kept_call", "exposure"])
+def test_each_part_of_a_session_keeps_the_others(host, name, uses, tripwire):
+    async def main():
+        async with uses.opened() as box, box.session() as uses.python:
+            await uses.python.shell(f"kept=yes; (exec -a {uses.marker[::-1]} sleep 100) &")
+            await uses.python.exec("kept = 'yes'")
+            await (use := getattr(uses, name))()
+            async for _ in sweep(tripwire, host, use, stride=1 if EFFORT > 1 or host == "trio" else 2):
+                uses.check_nothing_runs()
+                line = await uses.python.shell("echo $kept; kill -0 %1", collect=[])
+                assert (line.stdout, line.stderr, line.exit_code) == (b"yes\n", b"", 0)
+                assert (await uses.python.exec("kept", collect=[])).value == "yes"
+            await use()
+
+    run(host, main)
+
+
+@hosts
+def test_the_first_use_of_each_part_of_a_session(host, uses, tripwire):
+    async def main():
+        async with uses.opened():
+            await uses.machine()
+            async for _ in sweep(
+                tripwire, host, uses.machine, stride=1 if EFFORT > 1 else 4 if host == "trio" else 11
+            ):
+                uses.check_nothing_runs()
+            await uses.machine()
+
+    run(host, main)
+
+
+@hosts
 def test_opening_and_closing(host, uses, tripwire, temporary):
     async def main():
         before = holdings(temporary)
@@ -73,7 +105,7 @@ def test_opening_and_closing(host, uses, tripwire, temporary):
     run(host, main)
 
 
-@pytest.mark.parametrize("name", ["command", "session"])
+@pytest.mark.parametrize("name", ["command", "session", "machine"])
 def test_closing_in_the_middle_of_another_tasks_use(name, uses, tripwire, temporary):
     """It is the first use, so the sandbox also closes while a keeper, a cell and a worker start."""
 
@@ -87,7 +119,9 @@ def test_closing_in_the_middle_of_another_tasks_use(name, uses, tripwire, tempor
         time_to_close = anyio.Event()
         async with (
             anyio.create_task_group() as tasks,
-            cavetrio.open_sandbox(policy={"subprocesses": True}) as uses.box,
+            cavetrio.open_sandbox(
+                uses.entry if name == "machine" else None, policy={"subprocesses": True}
+            ) as uses.box,
         ):
             with tripwire.armed(step, time_to_close.set):
                 tasks.start_soon(lambda: use_then(time_to_close.set))
@@ -99,7 +133,7 @@ def test_closing_in_the_middle_of_another_tasks_use(name, uses, tripwire, tempor
 
     async def main():
         before = holdings(temporary)
-        for count, step in enumerate(itertools.count(0, 1 if EFFORT > 1 else 7)):
+        for count, step in enumerate(itertools.count(0, 1 if EFFORT > 1 else 17 if name == "machine" else 7)):
             await close_at(step)
             assert holdings(temporary) == before
             if not tripwire.has_fired:

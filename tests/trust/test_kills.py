@@ -17,7 +17,12 @@ from cavetrio.workspace import TemporaryWorkspace
 from tests.support import LEVEL, descendants, running, snippet
 from tests.trust.harness import EFFORT
 
-CLEAR = {"cave_sandbox_failed", "cave_sandbox_session_lost", "cave_sandbox_import_failed"}
+CLEAR = {
+    "cave_sandbox_failed",
+    "cave_sandbox_session_lost",
+    "cave_sandbox_import_failed",
+    "cave_sandbox_process_ended",
+}
 VICTIMS = ["worker", "template", "keeper", "keeper's parent"] + ["cell"] * (LEVEL == "namespaces")
 
 
@@ -87,8 +92,9 @@ async def survives(use):
     try:
         with anyio.fail_after(15):  # sooner than the policy's timeout
             await use()
-    except cavetrio.WorkerFailed as error:
+    except cavetrio.SandboxError as error:
         assert error.code in CLEAR, error
+        assert isinstance(error, cavetrio.WorkerFailed) or error.code == "cave_sandbox_process_ended"
         assert error.hint
         return False
     return True
@@ -99,12 +105,14 @@ def test_a_use_in_flight_fails_clearly_and_the_next_works(victim, uses, tripwire
     chance, killer = random.Random(victim), Killer(victim)
 
     async def main():
-        for use in (uses.call, uses.session, uses.command, uses.stream, uses.download)[: 2 * EFFORT]:
+        for use in (uses.call, uses.session, uses.machine, uses.command, uses.stream, uses.download)[
+            : 3 * EFFORT
+        ]:
             async with uses.opened():
                 for _ in range(EFFORT * (4 if victim in ("worker", "cell") else 1)):
                     # A worker that was killed as it was being prepared can cost the next call too.
                     assert await survives(use) or await survives(use)
-                    with tripwire.armed(chance.randrange(25), killer.strike):
+                    with tripwire.armed(chance.randrange(150 if use == uses.machine else 25), killer.strike):
                         await survives(use)
                     uses.check_nothing_runs()
                     await killer.wait_for_the_dead()
