@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import cavetrio
+from tests.sandbox.pages import run_examples
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
@@ -40,6 +41,10 @@ def test_the_readmes_example_prints_what_it_says(tmp_path):
     (tmp_path / "tools.py").write_text(tools)
     done = subprocess.run([sys.executable, "-c", host], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines() == re.findall(r"\)  # (.*)", host), done.stderr
+
+
+def test_the_example_of_steps_runs(tmp_path):
+    run_examples("steps.md", tmp_path)
 
 
 def test_the_readmes_policy_loads(tmp_path):
