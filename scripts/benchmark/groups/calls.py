@@ -1,4 +1,4 @@
-"""Tool calls and session steps."""
+"""Tool calls."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pathlib import Path
 from ..contenders import over_mcp
 from ..contenders.floors import floor, forking
 from ..contenders.ours import blocking, cavetrio
-from ..contenders.peers import BUBBLEWRAP, JUPYTER, MONTY, NONO, RUNTIME, SANDLOCK, SANDLOCK_FORK, peers
-from ..contenders.task import SMALL_CALL, SMALL_VALUE, STEP_VALUE, Task
+from ..contenders.peers import BUBBLEWRAP, MONTY, NONO, RUNTIME, SANDLOCK, SANDLOCK_FORK, peers
+from ..contenders.task import SMALL_CALL, SMALL_VALUE, Task
 from ..model import US, Contender, Work
 from ..targets import adds_under, faster, steady, within
 
@@ -38,13 +38,6 @@ def calls(_: Path) -> Iterator[Work]:
     contenders = [cavetrio(task), *peers(task, fastest), floor("bare fork", forking, task)]
     title = "pandas call with other operations, one every 50 ms"
     yield Work(title, {"A": 2, "B": 2}, contenders, [_beats_all(50, fastest)], 1.6, period=0.05)
-
-
-def sessions(_: Path) -> Iterator[Work]:
-    task = Task("step")
-    contenders = [cavetrio(task), *peers(task, MONTY, JUPYTER)]
-    targets = [faster(1, MONTY), faster(5, JUPYTER)]
-    yield Work("Session step, one every 20 ms", STEP_VALUE, contenders, targets, seconds=3, is_charted=True)
 
 
 def interfaces(_: Path) -> Iterator[Work]:
