@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Self, Unpack
 
 from ..audit.records import program_of
-from ..errors import CallRefused
+from ..errors import CallRefused, SandboxError
 from ..results import Result
 from ..supervisor import arguments as checks
 from ..supervisor.arguments import Arguments, PathLike, StepArguments
@@ -264,11 +264,14 @@ async def open_session(
     supervisor, dispatcher = client.supervisor, client.dispatcher
     links: list[SessionClient] = []
 
+    def close_soon(state: SessionState, ending: SandboxError | None) -> None:
+        supervisor.nursery.start_soon(dispatcher.close_session, state, ending)
+
     async def close_when_idle(state: SessionState, seconds: float) -> None:
         await state.until_idle(seconds)
         message = f"the session was closed after {seconds:g}s without use"
         ending = CallRefused("cave_sandbox_closed", message, "Open a new one, with a longer idle_timeout.")
-        supervisor.nursery.start_soon(dispatcher.close_session, state, ending)
+        close_soon(state, ending)
 
     async def start() -> Session:
         checks.check_seconds(idle_timeout, "idle_timeout")
@@ -277,6 +280,7 @@ async def open_session(
         state = SessionState(supervisor.new_environment(opening.workspace), checked)
         links.append(SessionClient(client, state, opening.workspace, arguments))
         await dispatcher.open_session(Run(opening), state)
+        state.home.on_loss = lambda: close_soon(state, state.home.ending)
         if idle_timeout is not None:
             state.home.tasks.start_soon(lambda: close_when_idle(state, idle_timeout))
         return Session(links[0])

@@ -119,13 +119,20 @@ class Cell:
             case messages.RollBack():
                 self._roll_back(spare_copy=order.spare_copy)
             case messages.Share():
-                self._send(messages.Shared(), self._backend.share())
+                self._share()
             case messages.KeepWorker():
                 self._is_session = True
             case messages.JoinTotals():
                 self._meter.join_totals(SessionTotals(handles[0], order.slot, order.limits))
             case KeepJobs():
                 self._keep_jobs(incoming)
+
+    def _share(self) -> None:
+        try:
+            shared = self._backend.share()
+        except OSError as error:
+            return self._send(messages.ShareFailed(str(error)))
+        return self._send(messages.Shared(), shared)
 
     def _keep_jobs(self, incoming: select.poll) -> None:
         """Serve a session's launcher until the order to end it."""

@@ -6,7 +6,7 @@ import math
 import time
 
 from ..linux.marks import job_mark
-from ..linux.processes import SIGCONT, SIGKILL, SIGSTOP, proc_field, read_proc, send_signal, wait_for_exit
+from ..linux.processes import SIGCONT, SIGKILL, SIGSTOP, has_pending_signals, proc_field, read_proc, send_signal, wait_for_exit
 from ..wire import job_messages as messages
 from . import roles
 from .freezer import Freezer, read_clocks
@@ -29,6 +29,8 @@ _FIRST_LOOK = 0.005
 _BESIDE_SLEEPERS, _BESIDE_NOTHING = 0.2, 2.0
 _DEADLINE_GRACE = 0.05  # the supervisor's own deadline comes first, unless it is stalled
 _ROUNDS_BEFORE_FREEZING = 8
+_DELIVERY_PAUSE, _DELIVERY_PATIENCE = 0.0001, 0.1
+_OF_THE_DISK = ("disk", "scratch")
 _NOTABLE_WRITE = 1 << 16  # bytes, since the disk was last in order
 
 
@@ -122,7 +124,7 @@ class JobWatcher:
         if limit := self._meter.check_holdings(tree, own_processes, *scratch):
             if (culprit := self._blame(limit, jobs, finished)) is not None:
                 self._stop(culprit, limit)
-            if limit == "disk":  # what is there already must not end the job that would clear it
+            if limit in _OF_THE_DISK:  # what is there already must not end the job that would clear it
                 self._writes.clear()
                 self._meter.start_disk_afresh()
 
@@ -159,7 +161,7 @@ class JobWatcher:
 
     def _blame(self, limit: str, jobs: Jobs, finished: int | None) -> int | None:
         """The job that holds most, or that has lately written most. Another cell may have filled the disk."""
-        if limit == "disk":
+        if limit in _OF_THE_DISK:
             writer = max(self._writes, key=self._writes.__getitem__, default=None)
             return (
                 writer
@@ -182,12 +184,11 @@ class JobWatcher:
     def _stop(self, job: int, limit: str) -> None:
         # Said first, so that the supervisor has the reason by the time that it sees a death.
         self._send(messages.JobOverLimit(*self._figures(job), limit, job))
-        has_shell = bool(self._shell) and self._members(job, with_shell=True).count(self._shell) > 0
-        # A shell that is to go on with its next line waits here for the supervisor to drop this one.
-        is_shells_doing = job not in self._deadlines or (limit == "memory" and not self._members(job))
-        if has_shell and not is_shells_doing:
-            self._freeze(job)
-        self._kill(job, with_shell=has_shell and is_shells_doing and not self._members(job))
+        # A shell that has no line to drop, or that holds the memory itself, can only be killed.
+        if (job not in self._deadlines or limit == "memory") and self._members(job, with_shell=True) == [self._shell]:
+            send_signal(self._shell, SIGKILL)
+            wait_for_exit(self._shell)
+        self._kill(job)
         self._seen_ticks[job], self._cpu_seconds[job] = 0, 0.0
 
     def _members(self, job: int, *, with_shell: bool = False) -> list[int]:
@@ -202,13 +203,17 @@ class JobWatcher:
         if freezer := self._frozen.pop(job, None):
             freezer.thaw()
 
-    def _kill(self, job: int, *, with_shell: bool = False) -> None:
-        """Returns when they have gone. A shell that runs the job sees them die only after that."""
-        holds_shell = self._shell in self._members(job, with_shell=True) and job not in self._frozen
-        if holds_shell:
-            send_signal(self._shell, SIGSTOP)
+    def _kill(self, job: int) -> None:
+        """Returns when they have gone. A shell that runs the job is told to drop its line first."""
+        members = self._members(job)
+        if self._shell in self._members(job, with_shell=True):
+            # Only once they are listed, as it ignores the signal until its line has begun. And bash loses
+            # a signal that comes together with a SIGCHLD.
+            for number in (SIGCONT, messages.DROP_THE_LINE):
+                send_signal(self._shell, number)
+                _wait_until_delivered(self._shell)
         everything, rounds = Freezer(self._backend.processes), 0
-        while members := self._members(job, with_shell=with_shell):
+        while members:
             if (rounds := rounds + 1) == _ROUNDS_BEFORE_FREEZING:
                 everything.freeze()  # they fork as fast as they are killed
             for number in (SIGSTOP, SIGKILL):  # so that none acts on another's death
@@ -216,12 +221,18 @@ class JobWatcher:
                     send_signal(pid, number)
             for pid in members:
                 wait_for_exit(pid)
+            members = self._members(job)
         everything.thaw()
-        if holds_shell and not with_shell:
-            send_signal(self._shell, SIGCONT)
 
     def _figures(self, job: int) -> tuple[float, int]:
         return self._cpu_seconds.get(job, 0.0), self._meter.memory.peak
+
+
+def _wait_until_delivered(pid: int) -> None:
+    """Give a process a short time to take the signals that are pending for it."""
+    deadline = time.monotonic() + _DELIVERY_PATIENCE
+    while has_pending_signals(pid) and time.monotonic() < deadline:
+        time.sleep(_DELIVERY_PAUSE)
 
 
 def _bytes_written_by(process: ProcessState) -> int:

@@ -103,7 +103,7 @@ class Meter:
         if self._totals:
             self._totals.publish(min(self.memory.current, self.memory.limit), processes, threads)
         if scratch_is_full and not self._was_full:
-            return "disk"
+            return "disk" if self._limits["scratch"] == self._limits["disk"] else "scratch"
         if self._disk.has_passed(self._limits["disk"] - scratch_used, tree, self._orphans_written):
             return "disk"
         return None

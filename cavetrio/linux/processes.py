@@ -114,6 +114,14 @@ def status_field(thread: int, name: bytes) -> int:
     return proc_field(read_proc(f"/proc/{thread}/status"), name)
 
 
+def has_pending_signals(pid: int) -> bool:
+    """Whether any that were sent to the whole process have yet to be delivered."""
+    try:
+        return bool(read_proc(f"/proc/{pid}/status").partition(b"\nShdPnd:")[2].split(None, 1)[0].strip(b"0"))
+    except (OSError, IndexError):
+        return False  # it has gone
+
+
 def cpu_seconds_of(pid: int) -> float | None:
     """Of all its threads, to the nanosecond. None if it has gone."""
     try:

@@ -12,31 +12,42 @@ import select
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 _AT_ONCE = 1e-9  # no time at all would disarm the timer
 _Setting = ctypes.c_long * 4  # a timer's interval and first expiry, each in seconds and nanoseconds
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # keeps the interpreter's lock, which may be hard to get back
 _demand: select.epoll | None = None
+_holders = 0
 _watchers: Counter[int] = Counter()  # of each descriptor in it
 _sharing = threading.Lock()
 
 
-def demand() -> select.epoll:
+@contextmanager
+def demand() -> Iterator[select.epoll]:
     """An epoll that is readable while the thread of any `Sleeper` is awake, or has a reason to wake."""
-    global _demand
+    global _demand, _holders
     with _sharing:
-        _demand = _demand or select.epoll()
-        return _demand
+        held = _demand = _demand or select.epoll()
+        _holders += 1
+    try:
+        yield held
+    finally:
+        with _sharing:
+            _holders -= held is _demand  # in a fork, it is the parent's
+            if held is _demand and not _holders:
+                _demand = None
+                held.close()
 
 
 def _leave_to_the_parent() -> None:
-    global _demand, _sharing
+    global _demand, _holders, _sharing
     if _demand:
         _demand.close()
     _watchers.clear()
-    _demand, _sharing = None, threading.Lock()
+    _demand, _holders, _sharing = None, 0, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_leave_to_the_parent)
@@ -46,11 +57,12 @@ class Sleeper:
     """One thread's wait for its descriptors, a timeout or `wake`. Other threads may only call `wake`."""
 
     def __init__(self) -> None:
-        self._demand = demand()
         self._events = select.poll()
         self._watched: set[int] = set()
         self._ringing = threading.Lock()  # keeps the alarm from being closed meanwhile
+        self._holding = ExitStack()
         with ExitStack() as on_failure:
+            self._demand = on_failure.enter_context(self._holding).enter_context(demand())
             self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             on_failure.callback(os.close, self._alarm)
             self._timer: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
@@ -102,3 +114,4 @@ class Sleeper:
             alarm, self._alarm = self._alarm, -1
         os.close(alarm)
         os.close(self._timer)
+        self._holding.close()

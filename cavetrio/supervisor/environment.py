@@ -34,6 +34,7 @@ class Environment:
         self._runtimes = runtimes
         self._guests: set[tuple[Runtime, Host]] = set()
         self._names: dict[str, str] = {}  # by the stand-in address that each was given
+        self._scratch_size: int | None = None  # where that is not for each cell's own plan to say
         self._collecting = loops.Semaphore(1)
 
     def take(self, request: Request, host: Host | None = None) -> Awaitable[Lease]:
@@ -42,15 +43,18 @@ class Environment:
         if host:
             self._guests.add((runtime, host))
         return runtime.take(
-            request.plan, self.workspace.host_path, imports_late=request.imports_late, host=host
+            request.plan,
+            self.workspace.host_path,
+            imports_late=request.imports_late,
+            host=host,
+            scratch=self._scratch_size,
         )
 
     def take_home(self, opening: OpenSession) -> Awaitable[Lease]:
         """A session's first cell."""
         plan, path = opening.plan, self.workspace.host_path if opening.shows_workspace else None
-        return self._runtimes.of(plan).take(
-            plan, path, imports_late=False, scratch=opening.steps_plan.rules.limits.disk
-        )
+        self._scratch_size = opening.steps_plan.rules.limits.disk
+        return self._runtimes.of(plan).take(plan, path, imports_late=False, scratch=self._scratch_size)
 
     def link_to_proxy(
         self,

@@ -66,6 +66,12 @@ class Shared(Message):
     """The answer to `Share`, with the descriptors to pass on in `OpenCell`."""
 
 
+class ShareFailed(Message):
+    """The answer to `Share` if there was no room for what it takes."""
+
+    cause: str
+
+
 class JoinTotals(Message):
     """Until `Renew`, hold this cell to what a session's other cells leave of its limits. With their file."""
 

@@ -10,6 +10,7 @@ from .message import Message
 
 # Where the launcher holds the pipes that the shell opens for each line's stdout and stderr.
 SHELL_PIPES = (60, 61)
+DROP_THE_LINE = 62  # the signal that the shell traps
 
 
 class KeepJobs(Message):
@@ -51,7 +52,7 @@ class JobMeasured(Figures):
 
 
 class JobOverLimit(LimitPassed):
-    """The job has caused a limit to be passed, and has been killed. A shell that ran it is frozen."""
+    """The job has caused a limit to be passed, and has been killed."""
 
     job: int
 

@@ -104,8 +104,11 @@ class GuardTime:
         from ..linux.sleeper import demand
 
         try:
-            with suppress(OSError):  # the host is short of descriptors, and the next use tries again
-                await loops.lend_on_demand(demand().fileno(), self._is_in_use)
+            with (
+                suppress(OSError),
+                demand() as wanted,
+            ):  # if the host is short of descriptors, the next use tries again
+                await loops.lend_on_demand(wanted.fileno(), self._is_in_use)
         finally:
             self._is_running = False
 

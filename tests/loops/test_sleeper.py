@@ -1,6 +1,6 @@
 import os
 import select
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
@@ -15,7 +15,7 @@ PATIENCE = 30
 def demand(monkeypatch):
     """One that no guard of another test is in."""
     with select.epoll() as own:
-        monkeypatch.setattr(sleeper_module, "demand", lambda: own)
+        monkeypatch.setattr(sleeper_module, "demand", lambda: nullcontext(own))
         yield own
 
 

@@ -265,6 +265,15 @@ def test_p7_a_limit_ends_what_caused_it_and_says_so(marker, limit, line):
         assert bystander.running and session.exec("kept").value == 1
 
 
+def test_p7_the_section_for_sessions_sizes_the_scratch_space_of_commands_too():
+    policy = {"sessions": {"limits": {"disk": "4MiB"}}, "commands": {"limits": {"disk": "64MiB"}}}
+    with cavetrio.open_sandbox_sync(policy=policy) as box, box.session() as session:
+        command = ["sh", "-c", "head -c 20000000 /dev/zero >big; sleep 0.1"]
+        assert box.run(command).exit_code == 0
+        with pytest.raises(LimitExceeded, match="filled the session's scratch space"):
+            session.run(command)
+
+
 def test_p7_memory_is_limited_for_the_session_as_a_whole():
     policy = POLICY | {"limits": {"memory": "256MiB"}}
     take = "import time; held = b'x' * (160 << 20); time.sleep(0.5); del held"

@@ -146,6 +146,20 @@ def test_p6_a_timeout_kills_what_the_line_started_and_nothing_else(session, mark
     assert said(session, "echo $kept") == (b"yes\n", b"", 0)
 
 
+@pytest.mark.parametrize(
+    "rest", ["sleep 9; >after", "x=$(sleep 9); >after", "sleep 9 & wait; >after", "/bin/true"]
+)
+async def test_a_line_that_is_cancelled_as_it_starts_goes_no_further(rest):
+    chance = random.Random(rest)
+    async with cavetrio.open_sandbox() as box, box.session() as session:
+        await session.shell("kept=yes")
+        for _ in range(100):
+            with anyio.move_on_after(chance.random() * 0.003):
+                await session.shell(rest)
+            result = await session.shell("echo $kept; test ! -e after")
+            assert (result.stdout, result.stderr, result.exit_code) == (b"yes\n", b"", 0)
+
+
 def test_a_shell_that_will_not_stop_is_replaced(session):
     with pytest.raises(LimitExceeded, match="The shell was lost"):
         session.shell("trap '' 62; while :; do :; done", timeout=0.1)

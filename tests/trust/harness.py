@@ -51,6 +51,14 @@ def download(marker: str, port: int):
         connection.sendall(b"GET http://127.0.0.1:%d/ HTTP/1.0\\r\\n\\r\\n" % port)
         return len(connection.makefile("rb").read().partition(b"\\r\\n\\r\\n")[2])
 """
+GREETER = """
+import contextlib, socket
+server = socket.create_server(("127.0.0.1", 8000))
+server.settimeout(30)
+while True:
+    with server.accept()[0] as link, contextlib.suppress(OSError):
+        link.send(b"hi")
+"""
 SLEEPER = 'exec 3<&0; (exec -a "$0" sleep 30) & cat <&3 >copy; wc -c <copy'
 
 
@@ -64,7 +72,7 @@ class Uses:
 
     def __init__(self, entry, marker, port):
         self.entry, self.marker, self.port = entry, marker, port
-        self.python = None
+        self.python = self._server = None
 
     @asynccontextmanager
     async def opened(self):
@@ -143,14 +151,12 @@ class Uses:
     async def kept_call(self, session=None):
         assert (await (session or self.python).call("echo", {"text": self.marker})).value == self.marker
 
-    async def exposure(self, session=None):
-        session = session or self.python
-        await session.exec(
-            "import socket; server = globals().get('server') or socket.create_server(('', 8000))"
-        )
-        with socket.socket() as client:
-            client.connect(("127.0.0.1", await session.expose(8000)))
-            await session.exec("server.settimeout(10); server.accept()[0].close()")
+    async def exposure(self):
+        self._server = self._server or await self.python.spawn(["python", "-Sc", GREETER])
+        port = await self.python.expose(8000, timeout=20)
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            await anyio.wait_readable(client)
+            assert client.recv(2) == b"hi"
 
     async def machine(self):
         """A new session, with each of its parts."""

@@ -199,7 +199,8 @@ async def rolls_back_without_descriptors(uses):
                         await copes(lambda: uses.python.exec("count = 1; import time; time.sleep(20)"))
                     await copes(uses.session_command)
                 try:
-                    assert (await uses.python.exec("count")).value == 0
+                    result = await uses.python.exec("globals().get('count')")
+                    assert result.value == (None if b"a new interpreter" in result.stderr else 0)
                 except cavetrio.WorkerFailed as error:
                     assert error.code == "cave_sandbox_session_lost", error
             uses.check_nothing_runs()

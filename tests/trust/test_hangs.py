@@ -62,9 +62,25 @@ async def test_a_host_folder_that_goes_ends_no_session(change, kind, tmp_path):
         cavetrio.open_sandbox(policy={"filesystem": {kind: [str(folder)]}}) as box,
         box.session(**arguments) as python,
     ):
+        await python.exec("1")
         change(folder)
         with suppress(cavetrio.CallRefused):
             assert (await python.exec("import time; time.sleep(0.05); 1")).value == 1
+
+
+@pytest.mark.parametrize("change", [remove, rename])
+async def test_a_session_does_not_go_on_in_a_workspace_that_has_been_replaced(change, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    async with cavetrio.open_sandbox(policy={"filesystem": {"workspaces": [str(tmp_path)]}}) as box:
+        async with box.session(workspace=folder) as session:
+            assert (await session.shell("true")).exit_code == 0
+            change(folder)
+            folder.mkdir()
+            with pytest.raises(cavetrio.CallRefused, match="has been replaced"):
+                await session.shell("echo a >made")
+        async with box.session(workspace=folder) as session:
+            await session.shell("echo a >made")
+    assert list(tmp_path.rglob("made")) == [folder / "made"]
 
 
 @pytest.mark.parametrize("change", [remove, rename])
@@ -144,6 +160,7 @@ async def test_a_workspace_that_goes_before_its_cell_has_heard_of_the_call(tmp_p
         box.session(workspace=folder) as python,
         trio.open_nursery() as nursery,
     ):
+        await python.exec("1")
         stop(["keeper"])
         nursery.start_soon(time_out)
         await trio.sleep(0.6)  # by now both the step's start and its end wait for the cell

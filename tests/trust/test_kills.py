@@ -176,6 +176,20 @@ async def test_files_are_whole_or_the_call_fails_if_the_keeper_dies_as_they_are_
         assert await survives(make_a_file) == (LEVEL == "namespaces")
 
 
+async def test_a_session_whose_files_are_lost_closes_itself(marker):
+    killer = Killer("keeper")
+    async with cavetrio.open_sandbox() as box, box.session() as session:
+        await session.shell(f"(exec -a {marker} sleep 30) &")
+        killer.strike()
+        await killer.wait_for_the_dead()
+        with anyio.fail_after(20):
+            while box.sessions:
+                await anyio.sleep(0.01)
+        with pytest.raises(cavetrio.WorkerFailed, match="cave_sandbox_session_lost"):
+            await session.shell("true")
+        assert running(marker) == []
+
+
 async def test_both_of_the_keepers_processes_at_once(snippet_entry, marker, temporary):
     killer = Killer("keeper's parent", "keeper")
     code = f"import ctypes, time; ctypes.CDLL(None).prctl(15, b'{marker}'); print(flush=True); time.sleep(30)"

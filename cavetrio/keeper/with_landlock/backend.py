@@ -44,7 +44,7 @@ class LandlockBackend:
         self.base_root = base + "/root"
         self.own_folder = f"{base}/{mark % 1_000_000:x}"  # short, as a socket's path has room for 107 bytes
         self._parent = parent
-        self._disk = order.plan["disk"]
+        self._disk = order.plan["scratch"]
         self._is_guest = bool(shared)
         home = os.readlink(f"/proc/self/fd/{shared[0]}") if shared else self.own_folder
         packets.close_all(shared)

@@ -30,11 +30,12 @@ class Loopback:
 
     def share(self) -> None:
         if not self._is_shared:
-            self._is_shared = True
+            remove_tree(self._folder)  # an earlier try may have run out of room
             os.mkdir(self._folder, 0o700)
             os.symlink(self.address, self._folder + "/address")
             for name, file in self._files.items():
                 self._publish(name, file)
+            self._is_shared = True
 
     def renew(self) -> None:
         """Take a new address, so that the last call's closed connections hold no port against the next."""

@@ -98,6 +98,11 @@ def _error_for(request: Request, outcome: Outcome, parts: dict[str, Any]) -> San
     match outcome:
         case Replied(frame):
             return _read_reply(request, frame, parts)
+        case OverLimit("scratch"):
+            hint = "Remove some files, or raise limits.disk under sessions: in the policy."
+            return LimitExceeded(
+                "cave_sandbox_disk_limit", f"{request.name} filled the session's scratch space", hint
+            )
         case OverLimit(limit):
             code, deed = _LIMITS[limit]
             amount = getattr(request.plan.rules.limits, limit)

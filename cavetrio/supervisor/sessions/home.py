@@ -41,6 +41,7 @@ class Home:
         self.ending: SandboxError | None = None  # why it serves no more requests
         self.last_used = loops.current_time()
         self.users = 0
+        self.on_loss: Callable[[], object] = lambda: None
         assert self.cell.name_server
         self._network = SessionNetwork(self.reactor, self.cell.name_server)
         self._plans = list(plans)

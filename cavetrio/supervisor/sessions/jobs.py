@@ -38,7 +38,8 @@ class JobExchange(Exchange):
 
     async def run(self) -> None:
         self._last_served = time.monotonic()
-        self.pump()
+        if self._frames.is_mid_frame:
+            self._read_frames()  # the launcher's first answer was a refusal
         await self.serve_until(self._first_deadline)
 
     def _resume(self, deadline: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 import select
@@ -81,11 +82,11 @@ class Machine:
         self.launchers = 0  # how many there have been
         self._orders: socket.socket | None = None  # leads to the launcher
         self._turn = loops.Semaphore(1)  # at the launcher, whose mark each job takes
-        self._sharing = loops.Semaphore(1)
+        self._asking = loops.Semaphore(1)
         self._numbers = itertools.count(1)
         self._running: dict[int, tuple[Job, Run]] = {}
         self._names: dict[int, str] = {}  # of finished jobs, which may have left something running
-        self._shared: list[int] | None = None
+        self._answer: tuple[Message | None, list[int]] | None = None
         self._unsent: deque[Message] = deque()
         self._news = loops.WaitQueue()
         self._is_listening = self._is_gone = False
@@ -222,21 +223,27 @@ class Machine:
     async def check_cell(self) -> None:
         """Wait until the cell has carried out its orders so far, or is found to have gone."""
         if not self.home.ending:
-            with suppress(SandboxError):
-                packets.close_all(await self.share())
+            await self._ask_cell(cell_messages.Count())
 
     async def share(self) -> list[int]:
         """The descriptors with which one other cell can join the session."""
+        answer, descriptors = await self._ask_cell(cell_messages.Share())
+        if isinstance(answer, cell_messages.ShareFailed):
+            raise failures.host_exhausted(answer.cause, "Make room in the temporary folder, and try again.")
+        if not descriptors:
+            self.home.check_alive()
+            raise failures.host_exhausted(os.strerror(errno.EMFILE))
+        return descriptors
+
+    async def _ask_cell(self, question: Message) -> tuple[Message | None, list[int]]:
+        """For a question that is about no job. It cannot be cancelled."""
         self._listen()
         with loops.cancel_scope(shield=True):
-            async with self._sharing:
-                self.tell(cell_messages.Share())
-                await self._until(lambda: self._shared is not None)
-        shared, self._shared = self._shared, None
-        if shared is None:
-            self.home.check_alive()
-            raise failures.ProcessLost
-        return shared
+            async with self._asking:
+                self._answer = None
+                self.tell(question)
+                await self._until(lambda: self._answer is not None)
+        return self._answer or (None, [])
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Returns early if the cell has gone, once its processes have too."""
@@ -263,19 +270,19 @@ class Machine:
         except CellGone:
             self.lose()
         except OSError:
-            self._shared = None  # the host had no room for its descriptors
-            self.lose("the host ran out of descriptors")
+            self._answer = None, []  # the host had no room for the descriptors of `Shared`
         self._news.wake_all()
 
     def _pass_on(self, message: Message, descriptors: list[int]) -> None:
-        if isinstance(message, cell_messages.Shared):
-            self._shared = descriptors
+        if isinstance(message, cell_messages.Shared | cell_messages.ShareFailed | cell_messages.Counted):
+            self._answer = message, descriptors
         elif entry := self._running.get(getattr(message, "job", 0)):
             entry[0].unheard.append(message)
             os.eventfd_write(entry[0].alarm, 1)
         elif isinstance(message, messages.JobOverLimit):
             name = self._names.get(message.job, "an earlier command")
-            self.home.add_notice(f"what {name} left running passed limits.{message.limit}, and was ended.")
+            limit = "disk" if message.limit == "scratch" else message.limit
+            self.home.add_notice(f"what {name} left running passed limits.{limit}, and was ended.")
         elif isinstance(message, cell_messages.Denied) and (background := self.home.background()):
             if message.kind == "connect" and not message.target.startswith("/"):
                 self.proxy.note_refusal(message.target, background)
@@ -290,7 +297,9 @@ class Machine:
 
     def lose(self, cause: str = "its sandbox died") -> SandboxError:
         """The cell has gone, and the session's files with it."""
-        self.home.ending = self.home.ending or steps.lost(cause)
+        if self.home.ending is None:
+            self.home.ending = steps.lost(cause)
+            self.home.on_loss()
         self._is_gone = True
         self.home.reactor.ignore(self.cell.link.fileno())
         self.cell.hang_up()

@@ -2,45 +2,59 @@
 #
 # The shell is interactive, because only then does it outlive an error, or drop a line at SIGINT. Each line runs
 # as the PROMPT_COMMAND, where bash does not announce its background jobs. Between lines, output goes nowhere.
+# Text that is read anew each time has backslashes, which keep a line's aliases away from it.
 set +H +o history -E
 shopt -u promptvars checkwinsize
 shopt -s execfail
 unset HISTFILE MAILCHECK PROMPT_COMMAND PS0 PS1 PS2
-__cavetrio_status=0 __cavetrio_line= __cavetrio_stop= __cavetrio_errexit= __cavetrio_sigint=
+__cavetrio_status=0 __cavetrio_running= __cavetrio_stop= __cavetrio_errexit= __cavetrio_sigint= __cavetrio_no_err=
 
 __cavetrio_return() { builtin return "$1"; }
 
-# Text that is read anew each time has backslashes, which keep a line's aliases away from it.
+# The pipes are opened beforehand: bash forgets to undo a command's redirections if a trap interrupts one.
 __cavetrio_run='\builtin unset PROMPT_COMMAND
 \builtin export -n __cavetrio_line
-\__cavetrio_return "$__cavetrio_status" && \builtin :
-\builtin eval -- "$__cavetrio_line" </dev/null >|"$__cavetrio_stdout" 2>|"$__cavetrio_stderr"
-__cavetrio_status=$? __cavetrio_line=
+__cavetrio_last=$__cavetrio_status __cavetrio_status=126
+if \command exec 60>|"$__cavetrio_stdout" 61>|"$__cavetrio_stderr"; then
+    __cavetrio_running=1
+    \__cavetrio_return "$__cavetrio_last" && \builtin :
+    \builtin eval -- "$__cavetrio_line" <&1 >&60 2>&61 60>&- 61>&-
+    __cavetrio_status=$? __cavetrio_running=
+fi
 \builtin unset PROMPT_COMMAND PS0 PS1 PS2'
 
-# Puts back what dropping the line took away, and reports the line's status under the name in $1.
+# Reports the line's status under the name in $1.
 __cavetrio_end() {
-    # Bash drops a line by itself if it cannot fork, or if a program that it waits for dies of SIGINT.
     __cavetrio_failure=$?
-    [[ ! $__cavetrio_line ]] || __cavetrio_status=$((__cavetrio_failure ? __cavetrio_failure : 1))
-    [[ ! $__cavetrio_errexit ]] || builtin set -e
-    builtin eval "$__cavetrio_sigint"
+    # Bash drops a line by itself if it cannot fork, or if a program that it waits for dies of SIGINT.
+    [[ ! $__cavetrio_running ]] || __cavetrio_status=$((__cavetrio_failure ? __cavetrio_failure : 1))
+    __cavetrio_running=
+    if [[ $__cavetrio_stop$__cavetrio_errexit ]]; then __cavetrio_recover; fi
+    command exec 60>&- 61>&-
     builtin unset PROMPT_COMMAND PS0 PS1 PS2 TMOUT
-    __cavetrio_line= __cavetrio_stop= __cavetrio_errexit= __cavetrio_sigint=
     builtin printf '%s %d\n' "$1" "$__cavetrio_status" >&0
 }
 
 __cavetrio_drop_line() {
-    __cavetrio_line= __cavetrio_sigint=$(builtin trap -p INT)
+    __cavetrio_running= __cavetrio_sigint=$(builtin trap -p INT)
     builtin trap - INT
     builtin kill -INT "$$"
     builtin :
 }
 
+# Puts back what dropping the line took away, and finds out whether the trap for ERR still fires.
+__cavetrio_recover() {
+    __cavetrio_no_err=1
+    builtin false
+    [[ ! $__cavetrio_errexit ]] || builtin set -e
+    builtin eval "$__cavetrio_sigint"
+    __cavetrio_stop= __cavetrio_errexit= __cavetrio_sigint=
+}
+
 # Under `set -e`, a failure ends the line rather than the shell.
 trap '{
-    __cavetrio_failure=$?
-    if [[ $__cavetrio_line && $BASHPID = $$ && ( $__cavetrio_stop || $- = *e* ) ]]; then
+    __cavetrio_failure=$? __cavetrio_no_err=
+    if [[ $__cavetrio_running && $BASHPID = $$ && ( $__cavetrio_stop || $- = *e* ) ]]; then
         [[ $- != *e* ]] || __cavetrio_errexit=1
         \builtin set +e
         __cavetrio_status=${__cavetrio_stop:-$__cavetrio_failure}
@@ -48,14 +62,18 @@ trap '{
     fi
 } 2>/dev/null' ERR
 
-# The supervisor stops a line with this signal. Its trap may run inside the one above, which would never fire
-# again if the line were dropped from there. So it leaves the dropping to that trap, unless a line has replaced it.
+# A line is stopped with this signal. Its trap may run inside the one above, which would never fire again if
+# the line were dropped from there. So it leaves the dropping to that trap, unless that is gone.
 trap '{
-    if [[ $__cavetrio_line ]]; then
+    if [[ $__cavetrio_running ]]; then
         [[ $- != *e* ]] || __cavetrio_errexit=1
         \builtin set +e
         __cavetrio_stop=130 __cavetrio_status=130
         \builtin false
-        [[ $(\builtin trap -p ERR) = *__cavetrio_* ]] || \__cavetrio_drop_line
+        [[ ! $__cavetrio_no_err ]] || \__cavetrio_drop_line
+        case $(\builtin trap -p ERR; \builtin echo listed) in
+            *__cavetrio_*) ;;
+            *listed) \__cavetrio_drop_line ;;
+        esac
     fi
 } 2>/dev/null' 62

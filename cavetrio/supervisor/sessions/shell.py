@@ -27,8 +27,7 @@ from .jobs import JobExchange, checked_pidfd, explain_loss, leave_output_behind,
 from .machine import Job, Launched, Machine
 
 _ARGV = [b"bash", b"--norc", b"--noprofile", b"--noediting", b"+m", b"-i"]
-_DROP_THE_LINE = 62  # the signal that `shell.bash` traps
-_PAUSES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # seconds between tries at that
+_PAUSES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # seconds between tries at stopping a line
 _NOT_PLAIN = re.compile(rb"[\x00-\x1f\x7f-\xff\\']")
 _LINE = (
     b"__cavetrio_line=$' %b' __cavetrio_stdout=/proc/%d/fd/%d __cavetrio_stderr=/proc/%d/fd/%d "
@@ -230,9 +229,7 @@ class Shell:
         for pause in () if exchange.writer.is_busy else _PAUSES:
             if exchange.read_status() or bash.has_ended or self._machine.home.ending:
                 break
-            # First, so that it goes no further in the line when it sees its child die.
-            kill_by_pidfd(bash.pidfd, _DROP_THE_LINE)
-            await exchange.kill()
+            await exchange.kill()  # which also has the shell drop the line
             exchange.drain()  # it may be blocked on a full pipe
             with loops.move_on_after(pause):
                 await loops.wait_readable(bash.link)

@@ -58,6 +58,7 @@ class SessionState:
             self.machine = Machine(self.home)
             self.shell, self.ports = Shell(self.machine), Ports(self.machine)
             self.interpreter = KeptWorker(self.machine, serves_tools=False)
+            self._workspace_identity = self._identify_workspace()
             self.is_open = True
             return Result()
         raise failures.closed()
@@ -65,6 +66,13 @@ class SessionState:
     @property
     def directory(self) -> str:
         return self._environment.workspace.host_path or self.home.cell.workspace
+
+    def _identify_workspace(self) -> tuple[int, int] | None:
+        """The session's cells keep the folder that was there, even once it has another name, or none."""
+        with suppress(OSError):
+            if path := self._environment.workspace.host_path:
+                return (status := os.stat(path)).st_dev, status.st_ino
+        return None
 
     def worker_for_tools(self, plan: Plan) -> KeptWorker:
         """Tools share one, and so their modules' state, if their cells would be alike."""
@@ -78,6 +86,12 @@ class SessionState:
     async def perform(self, executor: Executor, run: Run) -> Result:
         home = self.home
         home.check_alive()
+        if self._workspace_identity != self._identify_workspace():
+            raise CallRefused(
+                "cave_sandbox_workspace_denied",
+                f"the workspace {self.directory!r} has been replaced since the session opened",
+                "Open a new session on it.",
+            )
         self._runs += 1
         try:
             if run.request.runs_in_background:
@@ -117,7 +131,7 @@ class SessionState:
 
     def refuse_more(self, ending: SandboxError | None = None) -> None:
         if self.is_open:
-            self.home.ending = ending or failures.closed(CallRefused, "session")
+            self.home.ending = self.home.ending or ending or failures.closed(CallRefused, "session")
 
     async def end(self) -> None:
         """Once its runs have been stopped. Returns when nothing that the session started still runs."""
