@@ -111,6 +111,8 @@ class BlockingProcess(_Blocking[Process]):
     close_stdin = _method(Process.close_stdin)
     signal = _method(Process.signal)
     resize = _method(Process.resize)
+    set_terminal_modes = _method(Process.set_terminal_modes)
+    is_interactive = _method(Process.is_interactive)
     kill = _method(Process.kill)
     wait = _method(Process.wait)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import signal as signals
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from ..errors import CallRefused
 from ..results import Result
@@ -60,6 +62,17 @@ class Process:
 
     async def resize(self, rows: int, columns: int) -> None:
         await self._bridge.run(partial(self._process.resize, *checks.check_terminal_size(rows, columns)))
+
+    async def set_terminal_modes(self, modes: Sequence[Any]) -> None:
+        """Give its terminal the modes of another, from `termios.tcgetattr`. Those changed already stay."""
+        await self._bridge.run(partial(self._process.set_terminal_modes, modes))
+
+    async def is_interactive(self) -> bool:
+        """Whether its terminal has a shell with job control, or a program that reads single keys.
+
+        Such a program is meant to outlast Ctrl-C.
+        """
+        return await self._bridge.run(self._process.is_interactive)
 
     async def kill(self) -> None:
         """End the program and all that it has started, and wait until they have gone."""

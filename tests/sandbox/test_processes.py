@@ -1,6 +1,9 @@
 """A session's commands and processes, with pipes or on a terminal."""
 
+import os
+import select
 import signal
+import termios
 import time
 
 import anyio
@@ -8,6 +11,7 @@ import pytest
 
 import cavetrio
 from cavetrio import CallRefused, LimitExceeded
+from cavetrio.supervisor.sessions.processes import SpawnedProcess
 from tests.support import eventually, running
 
 POLICY = {"subprocesses": True}
@@ -70,6 +74,17 @@ def test_a_process_is_written_to_and_read_from(session):
     assert (process.read(), process.read(), process.running) == (bytes(300_000), b"", False)
 
 
+def test_output_that_comes_with_the_start_is_read_without_waiting_for_more(session, monkeypatch):
+    on_start = SpawnedProcess._on_start
+
+    def once_it_has_written(process, launched):
+        on_start(process, launched)
+        assert select.select([process._job.stdout], [], [], 20)[0]
+
+    monkeypatch.setattr(SpawnedProcess, "_on_start", once_it_has_written)
+    assert session.spawn(["sh", "-c", "echo ready; read _"]).read(timeout=20) == b"ready\n"
+
+
 def test_signals_and_killing(session, marker):
     process = session.spawn(["bash", "-c", f"(exec -a {marker} sleep 60) & exec sleep 60"])
     eventually(lambda: len(running(marker)) == 1 and b"sleep" in session.shell("ps -e || echo sleep").stdout)
@@ -90,6 +105,8 @@ def test_bad_uses_are_clear_errors_and_the_session_goes_on(session):
         lambda: process.resize(1, 1),
         lambda: process.signal(999),
         process.read_stderr,
+        process.is_interactive,
+        lambda: process.set_terminal_modes([]),
         lambda: process.read(-1),
     ):
         with pytest.raises(CallRefused, match="cave_sandbox_request_invalid"):
@@ -158,6 +175,55 @@ def test_stderr_can_be_kept_off_the_terminal(session):
     )
     process.wait()
     assert (process.read(), process.read_stderr()) == (b"out\r\n", b"err\n")
+
+
+def test_a_terminal_takes_anothers_modes_but_for_those_that_its_program_has_set(session):
+    master, slave = os.openpty()
+    with open(master, "rb"), open(slave, "rb"):
+        modes = termios.tcgetattr(slave)
+    modes[0] &= ~termios.IXON
+    modes[6][termios.VERASE] = b"\x08"
+    process = session.spawn(["sh", "-c", "stty -echo kill ^X; echo set; read _; stty -a"], terminal=True)
+    read_until(process, b"set")
+    with pytest.raises(CallRefused, match="is not a terminal's modes"):
+        process.set_terminal_modes([1, 2])
+    process.set_terminal_modes(modes)
+    process.write("\n")
+    shown = b" ".join(process.wait().stdout.split())
+    assert [
+        each for each in (b" -ixon ", b" erase = ^H", b" -echo ", b" kill = ^X") if each not in shown
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "is_interactive"),
+    [
+        ("echo ready; read _", False),
+        ("stty -icanon; echo ready; read _", True),
+        ("set -m; sh -c 'echo ready; read _'; :", True),
+    ],
+)
+def test_an_interactive_program_is_told_from_a_plain_one(session, line, is_interactive):
+    process = session.spawn(["bash", "-c", line], terminal=True)
+    read_until(process, b"ready")
+    assert process.is_interactive() == is_interactive
+
+
+def test_masking_holds_back_no_typed_letter_and_a_slow_reader_splits_no_secret():
+    key = "sk-q7Zr2xW9pL4m"
+    policy = POLICY | {"credentials": {"KEY": {"expose": True}}, "limits": {"output": 1000}}
+    with cavetrio.open_sandbox_sync(policy=policy, secrets={"KEY": key}) as box, box.session() as session:
+        process = session.spawn(["cat"], terminal=True)
+        for letter in (b"s", b"k", b"x"):
+            process.write(letter)
+            assert process.read(timeout=20) == letter
+
+        code = "import os; os.write(1, os.environb[b'KEY'] * 1000)"
+        process, shown = session.spawn(["python", "-Sc", code], terminal=True, wait_for_reader=True), b""
+        while more := process.read():
+            shown += more
+            time.sleep(0.25)
+        assert (shown, process.wait().masked) == (b"*" * len(key) * 1000, ("stdout",))
 
 
 def test_a_cancelled_wait_or_read_loses_nothing_and_closing_ends_it(run_async, marker):

@@ -4,30 +4,65 @@ from __future__ import annotations
 
 import errno
 import os
+import select
+import signal
 import termios
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import attrs
 
 from ... import loops
 from ...errors import CallRefused, SandboxError
-from ...linux.processes import SIGKILL, kill_by_pidfd
-from ...results import Result, Usage
+from ...linux.processes import SIGKILL, ProcStat, kill_by_pidfd, poll_one
+from ...results import Event, Result, Usage
 from ...wire.message import Message
+from ..arguments import invalid
 from ..exchange import Exchange
 from ..links.request_writer import StdinPipe, write_all
 from ..newest import NewestBytes
 from ..request import Spawn
 from ..run import Run
-from ..transcript import Transcript
+from ..transcript import OutputName, Transcript
 from .background import FLOOD_PAUSE
 from .jobs import JobExecutor, checked_pidfd, open_output, start_program
 from .machine import Launched, Machine
 
 _END_OF_INPUT = b"\x04"
 _DROPPED = b"[cavetrio: %d bytes of output were dropped, as they were not read in time]\n"
+_LONGEST_HOLD = 0.1  # seconds that a terminal waits for the rest of what may be a secret
+_LOCAL_MODES, _KEYS = 3, 6  # places in the list from `tcgetattr`
+_UTF8_INPUT = 0o40000  # IUTF8, which the launcher sets on each new terminal
+
+
+class ProcessTranscript(Transcript):
+    """A spawned process's transcript, which tells when it has news, and when its stdout has paused."""
+
+    def __init__(self, request: Spawn, on_event: Callable[[], object]) -> None:
+        super().__init__(request, is_streamed=True, keeps_newest=True)
+        self._on_event = on_event
+        self._last_write: float | None = None  # since the last pause
+        self._writes = loops.WaitQueue()
+
+    def write(self, stream: OutputName, data: bytes, *, source: int = 0) -> None:
+        super().write(stream, data, source=source)
+        if self.has_secrets and stream == "stdout":
+            self._last_write = loops.current_time()
+            self._writes.wake_all()
+
+    def announce(self, event: Event) -> None:
+        super().announce(event)
+        self._on_event()
+
+    async def until_pause(self) -> None:
+        """Wait for output, and then for a moment without any."""
+        while self._last_write is None:
+            await self._writes.wait()
+        while (left := self._last_write + _LONGEST_HOLD - loops.current_time()) > 0:
+            await loops.sleep(left)
+        self._last_write = None
 
 
 class SpawnedProcess(JobExecutor):
@@ -38,7 +73,10 @@ class SpawnedProcess(JobExecutor):
     def __init__(self, machine: Machine, request: Spawn) -> None:
         super().__init__(machine)
         self._request = request
-        self.run = Run(request, Transcript(request, is_streamed=True, keeps_newest=True), self._on_output)
+        self._changes = loops.WaitQueue()
+        # Readers are woken from here, as the run's listener does not hear of output that came with the start.
+        self._transcript = ProcessTranscript(request, self._changes.wake_all)
+        self.run = Run(request, self._transcript, self._on_output)
         limit = request.plan.rules.limits.output
         # A reader that is waited for loses nothing, so there the limit only says when to wait.
         room = 1 << 62 if request.waits_for_reader else limit
@@ -47,7 +85,6 @@ class SpawnedProcess(JobExecutor):
         # The reader takes from here on its own thread, so that cancelling a wait can lose no output.
         self.ready: dict[str, deque[bytes]] = {"stdout": deque(), "stderr": deque()}
         self._limit = limit
-        self._changes = loops.WaitQueue()
         self._writing = loops.Semaphore(1)
         self._writes: set[loops.CancelScope] = set()
         self._pidfd = self._terminal = -1
@@ -73,6 +110,8 @@ class SpawnedProcess(JobExecutor):
         if not request.terminal:
             self._stdin = StdinPipe()
             streams.append(self._stdin.reader)
+        elif self._transcript.has_secrets:
+            nursery.start_soon(self._flush_at_pauses)
         return start_program(request, request.terminal, request.keeps_stderr, sends_handles=True), streams
 
     def _on_start(self, launched: Launched) -> None:
@@ -111,6 +150,17 @@ class SpawnedProcess(JobExecutor):
         ):
             await self._changes.wait()
 
+    async def _flush_at_pauses(self) -> None:
+        """Let out a typed letter, or a prompt, that masking holds back as the possible start of a secret.
+
+        This is for terminals alone. A program buffers what goes to a pipe, and so may pause inside a secret.
+        """
+        while True:
+            await self._transcript.until_pause()
+            # If more is waiting, the pause was the reader's, and the rest of a secret may be next.
+            if self._terminal >= 0 and not poll_one(self._terminal, select.POLLIN) & select.POLLIN:
+                self._transcript.flush("stdout")
+
     def _take_output(self) -> None:
         events = self.run.transcript.undelivered
         for event in events:
@@ -130,8 +180,12 @@ class SpawnedProcess(JobExecutor):
             raise self._outcome
 
     async def until_readable(self, name: str, timeout: float | None) -> None:
+        def has_output() -> bool:
+            self._take_output()
+            return self._unread[name].size > 0
+
         with loops.move_on_after(float("inf") if timeout is None else timeout):
-            await self._until(lambda: self._unread[name].size)
+            await self._until(has_output)
         self.hand_over(name)
 
     def hand_over(self, name: str) -> None:
@@ -177,7 +231,7 @@ class SpawnedProcess(JobExecutor):
         self._check_running()
         kill_by_pidfd(self._pidfd, number)
 
-    async def resize(self, rows: int, columns: int) -> None:
+    def _check_terminal(self) -> None:
         self._check_running()
         if self._terminal < 0:
             raise CallRefused(
@@ -185,7 +239,34 @@ class SpawnedProcess(JobExecutor):
                 f"{self._request.name} has no terminal",
                 "Spawn it with terminal=True.",
             )
+
+    async def resize(self, rows: int, columns: int) -> None:
+        self._check_terminal()
         termios.tcsetwinsize(self._terminal, (rows, columns))
+
+    async def set_terminal_modes(self, modes: Sequence[Any]) -> None:
+        self._check_terminal()
+        initial = _initial_modes()
+        try:
+            current = termios.tcgetattr(self._terminal)
+            if (merged := _merge_modes(initial, current, modes)) != current:
+                termios.tcsetattr(self._terminal, termios.TCSANOW, merged)
+        except (TypeError, ValueError, LookupError, OverflowError, termios.error):
+            raise invalid(
+                f"{modes!r:.50} is not a terminal's modes", "Pass a list from termios.tcgetattr."
+            ) from None
+
+    async def is_interactive(self) -> bool:
+        self._check_terminal()
+        if not termios.tcgetattr(self._terminal)[_LOCAL_MODES] & termios.ICANON:
+            return True
+        try:
+            foreground = os.tcgetpgrp(self._terminal)
+            stat = ProcStat(f"/proc/{foreground}")
+        except OSError:
+            return True  # a shell's job has lost its first process
+        # Either a job is in the foreground, or the shell is, which ignores SIGTTOU to take the terminal back.
+        return stat.session != foreground or bool(stat.ignored_signals >> signal.SIGTTOU - 1 & 1)
 
     async def write(self, data: bytes) -> None:
         with self._machine.home.in_use():
@@ -217,6 +298,28 @@ class SpawnedProcess(JobExecutor):
             loops.notify_closing(self._stdin.writer)
             self._stdin.close()
             self._stdin = None
+
+
+def _initial_modes() -> list[Any]:
+    """The modes with which a program's terminal starts."""
+    master, slave = os.openpty()
+    try:
+        input_modes, *rest = termios.tcgetattr(slave)
+    finally:
+        os.close(master)
+        os.close(slave)
+    return [input_modes | _UTF8_INPUT, *rest]
+
+
+def _merge_modes(initial: Sequence[Any], current: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+    """`wanted`, but for each flag and key that is no longer as it was at first. The line's settings stay."""
+    merged = list(current)
+    for place in (0, 1, _LOCAL_MODES):
+        changed = initial[place] ^ current[place]
+        merged[place] = current[place] & changed | wanted[place] & ~changed
+    keys = zip(initial[_KEYS], current[_KEYS], wanted[_KEYS], strict=True)
+    merged[_KEYS] = [new if now == first else now for first, now, new in keys]
+    return merged
 
 
 def _ended(request: Spawn) -> SandboxError:
