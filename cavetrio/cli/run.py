@@ -5,22 +5,23 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import attrs
 import click
-import trio
 
 from ..api.client import Order, open_client
 from ..audit.records import Subject
 from ..errors import SandboxError
 from ..linux.processes import fill_closed_streams
-from ..results import Event, Result
+from ..results import Result
 from ..supervisor.arguments import Arguments
+from ..supervisor.request import Command
 from ..supervisor.setup import Options
 from .options import call_options, json_option, opening, sandbox_options
 from .signals import run_until_signalled
-from .streams import Streams, write_all
+from .streams import has_terminal, pass_on, piped_stdin
 from .terminal import note, note_what_is_missing, print_json, report, result_data
 
 # As timeout(1), env(1) and the shells have them.
@@ -75,22 +76,14 @@ def run(
     """
 
     async def work() -> Result:
-        arguments = Arguments(workspace=workspace, timeout=timeout, env=env)
-        async with open_client(Options(**opening(options))) as client:
-            admission = client.supervisor.admission
-            with Streams(passes_output=not as_json) as streams:
-                # Not `stream_run`, whose stdin cannot be endless, or a terminal.
-                async with client.follow(
-                    Order(
-                        Subject("command", command[0]),
-                        lambda: streams.attach(admission.command(command, None, cwd, arguments)),
-                    )
-                ) as events:
-                    async for event in events:
-                        if event.kind in ("stdout", "stderr") and not as_json:
-                            await _pass_on(event)
-                    result = await events.cancel()
-        return attrs.evolve(result, masked=("stdout", *result.masked)) if streams.has_masked else result
+        if as_json or not has_terminal():
+            arguments = Arguments(workspace=workspace, timeout=timeout, env=env)
+            return await _run_with_pipes(command, Options(**opening(options)), arguments, cwd, not as_json)
+        from .interactive import run_on_terminal
+
+        return await run_on_terminal(
+            command, opening(options), workspace=workspace, timeout=timeout, env=env, cwd=cwd
+        )
 
     def explain_failure() -> None:
         if not (as_json or workspace or cwd) and (name := _file_left_behind(command)):
@@ -118,20 +111,28 @@ def run(
     sys.exit(128 + result.signal if result.signal else result.exit_code)
 
 
+async def _run_with_pipes(
+    command: tuple[str, ...], options: Options, arguments: Arguments, cwd: str | None, passes_output: bool
+) -> Result:
+    """Like `stream_run`, whose stdin cannot be endless."""
+    # Two pipes would lose the order of what goes to one place.
+    merges_output = passes_output and os.path.sameopenfile(1, 2)
+    async with open_client(options) as client:
+        with ExitStack() as stack:
+
+            def make_request() -> Command:
+                admitted = client.supervisor.admission.command(command, None, cwd, arguments)
+                stdin = stack.enter_context(piped_stdin())
+                return attrs.evolve(admitted, descriptors=stdin, merges_output=merges_output)
+
+            async with client.follow(Order(Subject("command", command[0]), make_request)) as events:
+                async for event in events:
+                    if event.kind in ("stdout", "stderr") and passes_output:
+                        await pass_on(event.kind, event.data)
+                return await events.cancel()
+
+
 def _file_left_behind(command: tuple[str, ...]) -> str | None:
     """A word that names a file in our folder. A program's bare name is looked up on PATH instead."""
     words = command if "/" in command[0] else command[1:]
     return next((word for word in words if not os.path.isabs(word) and os.path.isfile(word)), None)
-
-
-async def _pass_on(event: Event) -> None:
-    descriptor = 1 if event.kind == "stdout" else 2
-    try:
-        await trio.to_thread.run_sync(write_all, descriptor, event.data, abandon_on_cancel=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        message = f"the command's {event.kind} cannot be written: {error.strerror}"
-        raise SandboxError(
-            "cave_sandbox_output_unwritable", message, "Make room, or send it elsewhere."
-        ) from None

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,9 +35,9 @@ class Terminal:
         self.modes = termios.tcgetattr(self.slave)
         self.unread = b""
 
-    def run(self, *command, **streams):
+    def run(self, *command, options=(), **streams):
         streams = dict.fromkeys(PIPES, self.slave) | streams
-        return started("--", *command, launcher=["setsid", "--ctty"], **streams)
+        return started(*options, "--", *command, launcher=["setsid", "--ctty"], **streams)
 
     def type(self, text):
         os.write(self.master, text.encode())
@@ -214,6 +215,62 @@ def test_all_output_reaches_the_terminal(terminal):
     with terminal.run("seq", "30000") as process:
         assert terminal.expect("30000\r\n").split() == [b"%d" % n for n in range(1, 30000)]
         assert process.wait(20) == 0
+
+
+@pytest.mark.host_only
+def test_a_slow_terminal_loses_nothing(terminal, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("limits: {output: 1KiB}")
+    with terminal.run("seq", "50000", options=["--policy", policy]) as process:
+        terminal.expect("1\r\n")
+        time.sleep(0.5)
+        assert terminal.expect("50000\r\n").split() == [b"%d" % n for n in range(2, 50000)]
+        assert process.wait(20) == 0
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("options", [["--policy", "policy.yaml"], ["--timeout", "1"]])
+def test_a_timeout_applies_on_a_terminal(terminal, tmp_path, marker, options):
+    (tmp_path / "policy.yaml").write_text("commands: {limits: {timeout: 1s}}")
+    with terminal.run("bash", "-c", STUBBORN, marker, options=options, cwd=tmp_path) as process:
+        terminal.expect("cavetrio: cave_sandbox_timeout")
+        assert (process.wait(20), running(marker)) == (124, [])
+    assert termios.tcgetattr(terminal.slave) == terminal.modes
+
+
+def test_denials_and_lost_files_are_noted_on_a_terminal(terminal, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("subprocesses: [sh, mkdir]")
+    script = "mkdir sub; : >sub/made; id; kill $$"
+    with terminal.run("sh", "-c", script, options=["--policy", policy]) as process:
+        terminal.expect("cavetrio: the policy refused exec")
+        terminal.expect("the temporary workspace held sub/made.")
+        assert process.wait(20) == 143
+
+
+def test_a_command_that_may_not_fork_gets_a_terminal(terminal, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("subprocesses: false")
+    with terminal.run("sh", "-c", "test -t 0 && : >made", options=["--policy", policy]) as process:
+        terminal.expect("the temporary workspace held made.")
+        assert process.wait(20) == 0
+
+
+@pytest.mark.host_only
+def test_the_commands_terminal_has_our_modes(terminal):
+    terminal.modes[6][termios.VERASE] = b"\x08"
+    termios.tcsetattr(terminal.slave, termios.TCSANOW, terminal.modes)
+    with terminal.run("sh", "-c", "echo ready; read _; stty -a") as process:
+        terminal.expect("ready")
+        terminal.type("\n")
+        terminal.expect(" erase = ^H")
+        assert process.wait(20) == 0
+
+
+@pytest.mark.host_only
+def test_a_signal_ends_it_while_the_terminal_is_stalled(terminal, marker):
+    with terminal.run("yes", marker) as process:
+        terminal.expect(marker)
+        process.terminate()
+        assert (process.wait(20), running(marker)) == (143, [])
+    assert termios.tcgetattr(terminal.slave) == terminal.modes
 
 
 @pytest.mark.parametrize("is_piped", [False, True])
