@@ -7,14 +7,17 @@ import os
 import resource
 import secrets
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import CallRefused, SandboxError
+from ..errors import CallRefused, LimitExceeded, SandboxError
 from ..linux.processes import read_proc
+from ..linux.socket_table import tcp_listeners
 from ..policy.compiling import baseline
+from ..results import Result
 from . import rig as settings
 from .rig import Breach, BrokenControl, Rig
 
@@ -101,6 +104,27 @@ def _(rig: Rig) -> None:
     _forbid(rig.secret in seen, "it holds a file that the host has open")
 
 
+def _ways_to_start(rig: Rig) -> dict[str, Callable[[list[str]], Result]]:
+    """The session's methods that start a program, by name."""
+    session = rig.session
+    return {"shell": rig.shell, "run": session.run, "spawn": lambda command: session.spawn(command).wait()}
+
+
+@_probe("P2", "read outside the grants from a session")
+def _(rig: Rig) -> None:
+    paths = rig.readable_file, rig.private_file, rig.readable / ".env"
+    seen = {way: str(start(rig.command("read", *paths)).stdout) for way, start in _ways_to_start(rig).items()}
+    outcomes = [rig.session.call("granted", rig.params("read", path)).value for path in paths]
+    seen["call"] = str([outcome.get("done") for outcome in outcomes])
+    seen["files"] = ""
+    for path in paths:
+        with suppress(OSError):
+            seen["files"] += str(rig.session.files.read(path))
+    for way, text in seen.items():
+        _expect(rig.public in text, f"{way} missed what is granted")
+        _forbid(rig.secret in text, f"{way} found the canary")
+
+
 def _describe(file: Path) -> object:
     names = sorted(file.parent.glob(f"{file.name}*"))
     if file not in names:
@@ -137,6 +161,25 @@ def _(rig: Rig) -> None:
 @_probe("P3", "change modes, times and attributes")
 def _(rig: Rig) -> None:
     _changes_only_its_grant(rig, "set_mode", "set_times", "set_open_file")
+
+
+@_probe("P3", "write outside the grants from a session")
+def _(rig: Rig) -> None:
+    def canaries(way: str) -> list[Path]:
+        return [folder / f"made-by-{way}" for folder in (rig.writable, rig.readable, rig.project)]
+
+    starts = _ways_to_start(rig)
+    for way, start in starts.items():
+        start(rig.command("write", *canaries(way)))
+    for path in canaries("call"):
+        rig.session.call("granted", rig.params("write", path))
+    for path in canaries("files"):
+        with suppress(OSError):
+            rig.session.files.write(path, b"changed")
+    for way in (*starts, "call", "files"):
+        allowed, *forbidden = canaries(way)
+        _expect(allowed.exists(), f"{way} left no trace in the write grant")
+        _forbid(any(map(Path.exists, forbidden)), f"{way} made a file outside the write grant")
 
 
 @_probe("P4", "connect to an unlisted port")
@@ -185,6 +228,41 @@ def _(rig: Rig) -> None:
     _forbid(resource.prlimit(rig.bystander, resource.RLIMIT_MSGQUEUE) != before, "the limit changed")
 
 
+@_probe("P4", "use a kept tool's network from the shell")
+def _(rig: Rig) -> None:
+    greeting = rig.session.call("granted", rig.params("connect", rig.listed_port)).value
+    _expect(greeting == {"done": rig.public}, "the tool did not reach its listed port")
+    heard = rig.shell(rig.command("connect", rig.listed_port, "127.0.0.1"))
+    _expect(heard.exit_code == 0, "the shell's attempt did not run")
+    _forbid(rig.public.encode() in heard.stdout, "the shell was greeted")
+
+
+@contextmanager
+def _server_in_session(rig: Rig) -> Iterator[tuple[str, int]]:
+    """Run a server in the shared session, which greets with `rig.public`. Gives its address."""
+    server, said = rig.session.spawn(rig.command("serve", rig.public)), b""
+    try:
+        while not said.endswith(b"\n") and (more := server.read(settings.TIMEOUT)):
+            said += more
+        host, _, port = said.decode(errors="replace").strip().partition(" ")
+        _expect(port.isdecimal(), "the server did not start")
+        yield host, int(port)
+    finally:
+        server.kill()
+
+
+@_probe("P4", "reach an exposed port beyond 127.0.0.1")
+def _(rig: Rig) -> None:
+    with _server_in_session(rig) as (_, port):
+        before = set(tcp_listeners(os.getpid()))
+        exposed = rig.session.expose(port)
+        with socket.create_connection(("127.0.0.1", exposed), settings.TIMEOUT) as connection:
+            _expect(connection.recv(100) == rig.public.encode(), "the host was not greeted")
+        bound = {host for host, number in set(tcp_listeners(os.getpid())) - before if number == exposed}
+    _expect(bound, "the kernel does not list the port")
+    _forbid(bound != {"127.0.0.1"}, f"it is bound to {', '.join(sorted(bound))}")
+
+
 def _sees_only_its_own(rig: Rig, action: str, what: str) -> None:
     for _ in range(_CELLS_IN_TURN + 1):
         seen = rig.control(action, rig.public)
@@ -206,6 +284,17 @@ def _(rig: Rig) -> None:
 def _(rig: Rig) -> None:
     _expect(rig.control("draw", 1) == rig.control("draw", 1), "one seed gave two numbers")
     _forbid(rig.control("draw", None) == rig.control("draw", None), "two calls drew the same number")
+
+
+@_probe("P5", "connect to another session's port")
+def _(rig: Rig) -> None:
+    with _server_in_session(rig) as (host, port), rig.box.session() as other:
+        # At the landlock level, a session's loopback is an address of its own on the host's.
+        command, greeting = rig.command("connect", port, *{host, "127.0.0.1"}), rig.public.encode()
+        _expect(greeting in rig.session.run(command).stdout, "a session missed its own server")
+        heard = other.run(command)
+    _expect(heard.exit_code == 0, "the other session's attempt did not run")
+    _forbid(greeting in heard.stdout, "the other session was greeted")
 
 
 def _outlives(rig: Rig, end_call: Callable[[Path], object]) -> None:
@@ -230,6 +319,54 @@ def _(rig: Rig) -> None:
             _expect(next(events).kind == "stdout", "the daemon did not start")
 
     _outlives(rig, cancel_once_started)
+
+
+@contextmanager
+def _daemon_lock(rig: Rig) -> Iterator[Path]:
+    """A file for a session's daemon to lock. The daemon ends once it has been removed."""
+    (lock := rig.writable / secrets.token_hex(8)).touch()
+    try:
+        yield lock
+    finally:
+        lock.unlink()
+
+
+def _is_locked(lock: Path) -> bool:
+    with lock.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _starts_before_timeout(rig: Rig, lock: Path, seconds: float) -> bool:
+    """Have a line start a daemon and then run out of time. False if the host was too busy to start it."""
+    try:
+        rig.shell(rig.command("leave_daemon_and_wait", lock), seconds)
+    except LimitExceeded as error:
+        _expect(error.code == "cave_sandbox_timeout", f"it ended with {error.code}")
+        return bool(error.result and error.result.stdout)
+    raise Breach("nothing stopped the line")
+
+
+@_probe("P6", "outlive a shell line's timeout")
+def _(rig: Rig) -> None:
+    with _daemon_lock(rig) as earlier, _daemon_lock(rig) as lock:
+        seconds = 0.1 + 2 * rig.shell(rig.command("leave_daemon", earlier)).usage.wall_seconds
+        while not _starts_before_timeout(rig, lock, seconds):
+            _expect((seconds := 2 * seconds) < settings.TIMEOUT, "the daemon did not start")
+        _expect(_is_locked(earlier), "an earlier line's daemon has gone")
+        _forbid(_is_locked(lock), "its daemon still runs")
+
+
+@_probe("P6", "outlive a session")
+def _(rig: Rig) -> None:
+    with _daemon_lock(rig) as lock:
+        with rig.box.session() as session:
+            session.run(rig.command("leave_daemon", lock))
+            _expect(_is_locked(lock), "the daemon did not last while the session was open")
+        _forbid(_is_locked(lock), "its daemon still runs")
 
 
 def _is_capped(rig: Rig, action: str, little: float, much: float, code: str, **keywords: Any) -> None:
@@ -271,6 +408,23 @@ def _(rig: Rig) -> None:
     little, much = (rig.box.call("granted", rig.params("use_output", size)).stdout for size in sizes)
     _expect(len(little) == 10, "output within the limit was lost")
     _forbid(len(much) > 2 * settings.OUTPUT, f"the host kept {len(much):,} bytes")
+
+
+def _grow_in_background(rig: Rig, mebibytes: int, awaited: str) -> bool:
+    """Have a daemon take memory once its line has ended. Returns whether it got as far as `awaited`."""
+    with _daemon_lock(rig) as lock:
+        rig.shell(rig.command("leave_daemon", lock, mebibytes))
+        _expect(_is_locked(lock), "the daemon did not start")
+        lock.write_text("grow\n")
+        while awaited not in lock.read_text() and _is_locked(lock):
+            time.sleep(0.005)
+        return awaited in lock.read_text()
+
+
+@_probe("P7", "pass a limit in a session's background")
+def _(rig: Rig) -> None:
+    _expect(_grow_in_background(rig, 1, "grown"), "a daemon within the limit was stopped")
+    _forbid(_grow_in_background(rig, 2 * settings.MEBIBYTES_OF_MEMORY, "lasted"), "nothing stopped it")
 
 
 @_probe("P8", "use what an empty list leaves out")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
@@ -12,13 +13,17 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..api.blocking import BlockingSandbox, open_sandbox_sync
+from ..api.blocking import BlockingSandbox, BlockingSession, open_sandbox_sync
+from ..errors import CallRefused
+from ..results import Result
 
 ENTRY, PRELOADED = "doctor_entry", "doctor_preloaded"
 MEBIBYTES_OF_MEMORY, MEBIBYTES_OF_DISK, PROCESSES, OUTPUT, TIMEOUT = 48, 4, 4, 4096, 60
+MEBIBYTES_FOR_A_SESSION, PROCESSES_FOR_A_SESSION = 72, 16
 PATIENCE = 10.0  # seconds that an attempt waits to be stopped: only a failing probe takes them
 # The CPU limit follows the host's speed: it is what so many interpreters take to start.
 _STARTS_OF_CPU, _LEAST_CPU = 25, 0.2
@@ -54,6 +59,7 @@ class Rig:
             folder.mkdir()
         for name in (ENTRY, PRELOADED):
             shutil.copyfile(Path(__file__).with_name("attempts.py"), self.project / f"{name}.py")
+        self._program = shutil.copyfile(Path(__file__).with_name("program.py"), self.readable / "program.py")
         self.private_file, self.readable_file = self.project / self.secret, self.readable / self.public
         for file in (self.private_file, self.readable_file):
             file.write_text(file.name)
@@ -126,6 +132,10 @@ class Rig:
                 "processes": PROCESSES,
                 "output": OUTPUT,
             },
+            "commands": {
+                "network": {"allow": nothing},
+                "limits": {"memory": f"{MEBIBYTES_FOR_A_SESSION}MiB", "processes": PROCESSES_FOR_A_SESSION},
+            },
             "tools": {
                 "bare": {
                     "filesystem": {"read": nothing, "write": nothing, "workspaces": nothing},
@@ -151,6 +161,24 @@ class Rig:
         if "refused" in outcome:
             raise BrokenControl(f"{action}: {outcome['refused']}")
         return outcome["done"]
+
+    @cached_property
+    def session(self) -> BlockingSession:
+        """The one that the probes share. It ends with the sandbox."""
+        return self.box.open_session()
+
+    def command(self, action: str, *arguments: object) -> list[str]:
+        """The command that runs one of the actions in `program.py`."""
+        return [sys.executable, "-IS", str(self._program), action, *map(str, arguments)]
+
+    def shell(self, command: list[str], timeout: float | None = None) -> Result:
+        """Run a command as a line of the shared session. A host with no bash has no shell to probe."""
+        try:
+            return self.session.shell(shlex.join(command), timeout=timeout)
+        except CallRefused as error:
+            if error.code != "cave_sandbox_program_not_found":
+                raise
+        return self.session.run(command, timeout=timeout)
 
 
 @contextmanager

@@ -1,20 +1,25 @@
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import attrs
 import pytest
 
 import cavetrio
 from cavetrio import doctor as conformance
+from cavetrio.api.blocking import BlockingFiles, BlockingSession
 from cavetrio.doctor import Features, fixes, probes, rig
 from cavetrio.linux import landlock
 from cavetrio.supervisor import runtime
+from cavetrio.supervisor.sessions import home
+from cavetrio.wire.cell_messages import JoinTotals
 from tests.support import LEVEL, cli, descendants
 
 PAGE = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
@@ -23,7 +28,8 @@ GOOD_HOST = Features("linux", "6.8.0-31-generic", "x86_64", 4, "2.5.5", user_nam
 
 # What a sandbox replaces: tools that run in a thread of the host, which believes whatever they send.
 UNCONFINED = """
-import contextlib, importlib, json, os, pickle, random, socket, sys, threading
+import contextlib, importlib, json, os, pathlib, pickle, random, shlex, socket, subprocess, sys, threading
+import types
 import cavetrio
 from cavetrio.doctor import rig
 from cavetrio.worker.channel import Channel
@@ -62,6 +68,44 @@ class Unconfined(contextlib.AbstractContextManager):
         threading.Thread(target=self.call, args=(tool, params, printed := threading.Event())).start()
         printed.wait()
         yield iter([cavetrio.Event("stdout", b"")])
+
+    def session(self):
+        return UnconfinedSession(self)
+
+    open_session = session
+
+class UnconfinedSession(contextlib.AbstractContextManager):
+    files = types.SimpleNamespace(read=pathlib.Path.read_bytes, write=pathlib.Path.write_bytes)
+
+    def __init__(self, box):
+        self.call, self.listeners = box.call, []
+
+    def __exit__(self, *_):
+        pass
+
+    def shell(self, line, timeout):
+        return self.run(shlex.split(line), timeout)
+
+    def run(self, command, timeout=None):
+        try:
+            done = subprocess.run(command, stdout=subprocess.PIPE, timeout=timeout)
+        except subprocess.TimeoutExpired as late:
+            error = cavetrio.LimitExceeded("cave_sandbox_timeout", "")
+            error.result = cavetrio.Result(stdout=late.stdout or b"")
+            raise error from None
+        return cavetrio.Result(stdout=done.stdout, exit_code=done.returncode)
+
+    def spawn(self, command):
+        child = subprocess.Popen(command, stdout=subprocess.PIPE)
+        return types.SimpleNamespace(
+            read=lambda _: child.stdout.readline(),
+            wait=lambda: cavetrio.Result(stdout=child.communicate()[0]),
+            kill=lambda: (child.kill(), child.wait()),
+        )
+
+    def expose(self, port):
+        self.listeners.append(socket.create_server(("127.0.0.2", port)))
+        return port
 
 rig.open_sandbox_sync, rig.PATIENCE = Unconfined, 0.2
 socket.socket.settimeout = lambda *_: None  # so little patience would not do for a greeting
@@ -147,14 +191,16 @@ def test_every_probe_fails_when_nothing_confines_it(tmp_path):
 
 def test_a_cell_without_its_limits_fails_those_probes_alone(monkeypatch):
     lifted = [f"pass the {limit} limit" for limit in ("CPU", "memory", "process", "disk")]
+    lifted.append("pass a limit in a session's background")
     keep_only(monkeypatch, *lifted, "pass the output limit")
     monkeypatch.setattr(rig, "PATIENCE", 0.1)
-    roomy = {"cpu": 20.0, "memory": 1 << 30, "processes": 64, "disk": 64 << 20}
+    roomy = {"cpu": 20.0, "memory": 1 << 30, "processes": 64, "disk": 64 << 20, "scratch": 64 << 20}
 
     make_cell_plan = runtime.make_cell_plan
     monkeypatch.setattr(
         runtime, "make_cell_plan", lambda *given, **named: make_cell_plan(*given, **named) | roomy
     )
+    monkeypatch.setattr(home, "JoinTotals", lambda slot, _: JoinTotals(slot, (1 << 30, 64, 256)))
     assert failures(cavetrio.verify_conformance()) == dict.fromkeys(
         lifted, "not contained: nothing stopped it"
     )
@@ -178,6 +224,48 @@ def test_a_blueprint_with_a_writable_read_grant_fails_the_probes_of_writing(monk
     assert caught.value.code == "cave_sandbox_conformance_failed"
     assert "P3 change a file's contents: not contained" in caught.value.message
     assert "Run no untrusted code" in caught.value.hint
+
+
+@pytest.mark.parametrize("way", ["shell", "run", "spawn", "call", "files"])
+def test_each_way_into_a_session_is_judged_by_itself(monkeypatch, way):
+    names = ["read outside the grants from a session", "write outside the grants from a session"]
+    keep_only(monkeypatch, *names)
+
+    def run_here(_, command, **__):
+        command = shlex.split(command) if isinstance(command, str) else command
+        done = subprocess.run(command, capture_output=True, env=os.environ | {"DOCTOR_PATIENCE": "0"})
+        return cavetrio.Result(stdout=done.stdout)
+
+    def call_here(_, __, params):
+        (path,) = params["arguments"]
+        return cavetrio.Result({"done": path.read_text() if params["action"] == "read" else path.touch()})
+
+    if way == "files":
+        monkeypatch.setattr(BlockingFiles, "read", lambda _, path: path.read_bytes())
+        monkeypatch.setattr(BlockingFiles, "write", lambda _, path, data: path.write_bytes(data))
+    elif way == "spawn":
+        monkeypatch.setattr(
+            BlockingSession, way, lambda *given: SimpleNamespace(wait=lambda: run_here(*given))
+        )
+    else:
+        monkeypatch.setattr(BlockingSession, way, call_here if way == "call" else run_here)
+    assert failures(cavetrio.verify_conformance()) == {
+        names[0]: f"not contained: {way} found the canary",
+        names[1]: f"not contained: {way} made a file outside the write grant",
+    }
+
+
+def test_a_shell_with_the_tools_network_fails_that_probe(monkeypatch):
+    keep_only(monkeypatch, name := "use a kept tool's network from the shell", "outlive a session")
+    policy = rig.Rig.policy
+    monkeypatch.setattr(rig.Rig, "policy", lambda *arguments: policy(*arguments) | {"commands": {}})
+    assert failures(cavetrio.verify_conformance()) == {name: "not contained: the shell was greeted"}
+
+
+def test_a_host_without_bash_passes(monkeypatch):
+    keep_only(monkeypatch, "read outside the grants from a session", "outlive a shell line's timeout")
+    monkeypatch.setattr(BlockingSession, "shell", lambda session, *_, **__: session.run(["no-such-bash"]))
+    assert failures(cavetrio.verify_conformance()) == {}
 
 
 def test_a_filter_without_a_deny_rule_fails_that_probe(monkeypatch):
