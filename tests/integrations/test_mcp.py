@@ -2,10 +2,11 @@ import base64
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,22 @@ def test_python_and_commands_share_state_that_outlasts_a_limit(server):
     assert server.text("run_python", code=code) == "42\n\nstdout:\nhi"
 
 
+def test_what_a_command_leaves_running_serves_later_calls(server):
+    server.text("run_command", command="mkfifo ask answer; (read word <ask; echo $word$word >answer) &")
+    code = "print('ab', file=open('ask', 'w'), flush=True); open('answer').read()"
+    assert server.text("run_python", code=code) == "'abab\\n'"
+
+
+async def test_python_has_started_before_the_first_call():
+    arguments, records = {"workspace": None, "env": {}, "timeout": None}, []
+    for python in (False, True):
+        async with (
+            cavetrio.open_sandbox(audit=records.append) as box,
+            open_service(box, arguments, python=python, commands=True),
+        ):
+            assert [each["kind"] for each in records] == ["step"] * python
+
+
 def test_the_model_hears_when_a_step_was_interrupted_and_not_rolled_back(server):
     server.text("run_python", code="log = open('log.txt', 'w'); stage = 1")
     code = "stage = 2; log.write('a'); log.flush()\nwhile True: pass"
@@ -233,10 +250,12 @@ def workbench(project):
         yield connection
 
 
-def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(workbench, project):
+def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(workbench, project, marker):
     assert list(workbench.tools()) == ["run_python", "run_command"]
     workbench.text("run_command", command="echo $WORD > out.txt")
     assert (project / "repos/app/out.txt").read_text() == "hello\n"
+    workbench.text("run_command", command=f"(exec -a {marker} sleep 60) &")
+    (job,) = eventually(lambda: running(marker))
 
     def save_state():
         before = set(descendants())
@@ -249,12 +268,16 @@ def test_with_no_entry_it_serves_a_workspace_and_replaces_a_lost_session(workben
 
     os.kill(save_state(), signal.SIGKILL)
     assert times_told("its variables and imports are gone") == 1
-    line = [save_state()]
+    assert running(marker) == [job]
+    line = [job]
     while line[-1] != os.getpid():
         line.append(int(Path(f"/proc/{line[-1]}/stat").read_text().rpartition(")")[2].split()[1]))
-    *_, keeper, _server, _this = line
-    os.kill(keeper, signal.SIGKILL)
-    eventually(lambda: line[0] not in running("cavetrio-saved"))
+    *beneath, keeper, _server, _this = line
+    with ExitStack() as stack:
+        handles = [stack.enter_context(open(os.pidfd_open(pid), "rb", 0)) for pid in beneath]
+        os.kill(keeper, signal.SIGKILL)
+        # The session lasts until its cell has gone, which is some time after its jobs have.
+        assert all(select.select([handle], [], [], 20)[0] for handle in handles)
     assert times_told("starts afresh") == 1
     assert workbench.text("run_python", code="open('out.txt').read()") == "'hello\\n'"
 

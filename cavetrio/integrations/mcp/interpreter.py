@@ -30,7 +30,8 @@ class PythonArguments(msgspec.Struct, forbid_unknown_fields=True):
 
 class CommandArguments(msgspec.Struct, forbid_unknown_fields=True):
     """Run a command in a sandbox, and return its exit code and output. Each starts in the same working
-    folder, whose files last from call to call. Whatever it leaves running is stopped as it exits.
+    folder, whose files last from call to call. What it leaves running in the background goes on, and
+    later calls can reach it. Send the output of that to a file, as it is not returned.
     Other files and the network are in reach only where the user allows."""
 
     command: Annotated[

@@ -51,8 +51,9 @@ async def open_service(
     interpreter = SharedSession(lambda: box.session(workspace=arguments["workspace"], env=arguments["env"]))
     async with aclosing(interpreter):
         if own:
-            async with interpreter.turn():
-                pass  # it starts now, so that the first call need not wait for it
+            async with interpreter.turn() as session:
+                if python:
+                    await session.exec("")  # Python starts now, so that the first call need not wait for it
         yield Service(box, interpreter, tools, annotations, arguments)
 
 
@@ -99,7 +100,7 @@ class Service:
                 return word_output(await session.exec(asked.code, timeout=timeout))
             except (LimitExceeded, WorkerFailed) as error:
                 if error.code == "cave_sandbox_session_lost":
-                    raise  # so that the interpreter is replaced
+                    raise  # so that the session is replaced
                 return word_error(error, aftermath_of(error) if "\n" in error.hint else "")
 
     async def run_command(self, params: dict[str, Any]) -> Reply:
