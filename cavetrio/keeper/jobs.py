@@ -6,7 +6,16 @@ import math
 import time
 
 from ..linux.marks import job_mark
-from ..linux.processes import SIGCONT, SIGKILL, SIGSTOP, has_pending_signals, proc_field, read_proc, send_signal, wait_for_exit
+from ..linux.processes import (
+    SIGCONT,
+    SIGKILL,
+    SIGSTOP,
+    has_pending_signals,
+    proc_field,
+    read_proc,
+    send_signal,
+    wait_for_exit,
+)
 from ..wire import job_messages as messages
 from . import roles
 from .freezer import Freezer, read_clocks
@@ -185,7 +194,9 @@ class JobWatcher:
         # Said first, so that the supervisor has the reason by the time that it sees a death.
         self._send(messages.JobOverLimit(*self._figures(job), limit, job))
         # A shell that has no line to drop, or that holds the memory itself, can only be killed.
-        if (job not in self._deadlines or limit == "memory") and self._members(job, with_shell=True) == [self._shell]:
+        if (job not in self._deadlines or limit == "memory") and self._members(job, with_shell=True) == [
+            self._shell
+        ]:
             send_signal(self._shell, SIGKILL)
             wait_for_exit(self._shell)
         self._kill(job)
