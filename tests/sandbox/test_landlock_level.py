@@ -313,11 +313,11 @@ def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp
 
     monkeypatch.setattr(places, "locate_exactly", locate_and_rename)
     if name == "file":
-        with places.Place(path_rules, f"{tmp_path}/b/{name}", writing=True) as place:
+        with places.CheckedName(path_rules, f"{tmp_path}/b/{name}", writing=True) as place:
             assert place.mode == "write"
     else:
         with pytest.raises(PermissionError):
-            places.Place(path_rules, f"{tmp_path}/b/{name}", writing=False)
+            places.CheckedName(path_rules, f"{tmp_path}/b/{name}", writing=False)
 
 
 @pytest.mark.parametrize("level", ["landlock", "namespaces"])
