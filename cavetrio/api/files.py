@@ -37,7 +37,7 @@ class Files:
         """Make or replace a file, and the folders above it."""
         content = checks.as_bytes(data, "the data")
         await self._run(
-            lambda: self._operate("write", path, len(content), lambda _: files.sending([content]))
+            lambda: self._operate("write", path, len(content), lambda _: files.Sending([content]))
         )
 
     async def list(self, path: PathLike = ".") -> builtins.list[FileInfo]:
@@ -65,7 +65,7 @@ class Files:
 
         async def work() -> None:
             with files.host_file_to_read(os.fspath(host_path), self._writable()) as (size, chunks):
-                await self._operate("write", path, size, lambda _: files.sending(chunks))
+                await self._operate("write", path, size, lambda _: files.Sending(chunks))
 
         await self._run(work)
 

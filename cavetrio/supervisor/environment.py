@@ -34,7 +34,6 @@ class Environment:
         self._runtimes = runtimes
         self._guests: set[tuple[Runtime, Host]] = set()
         self._names: dict[str, str] = {}  # by the stand-in address that each was given
-        self._collecting = loops.Semaphore(1)
 
     def take(self, request: Request, host: Host | None = None) -> Awaitable[Lease]:
         """A cell under the request's plan, with a worker waiting in it. With a `host`, it joins the first."""
@@ -102,9 +101,6 @@ class Environment:
         request, cell = run.request, exchange.cell
         if self.workspace.host_path:
             return {}
-        if not self._collecting.try_acquire():
-            with loops.cancel_scope(shield=True):
-                await self._collecting.acquire()
         try:
             room = request.plan.rules.limits.message
             collected = await self.workspace.collect(cell.scratch, request.files, request.collect, room)
@@ -116,8 +112,6 @@ class Environment:
                 files, left_out = run.transcript.mask_files(*collected)
                 run.transcript.truncated += left_out
                 return files
-        finally:
-            self._collecting.release()
         exchange.note_lost_cell()
         return {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import socket
 import stat
@@ -20,6 +21,7 @@ from ...wire import job_messages as messages
 from ...wire.message import Message
 from ..endings import denials
 from ..endings.conclude import with_hint
+from ..exchange import Exchange
 from ..links.request_writer import write_all
 from ..request import FileOperation
 from ..run import Run
@@ -30,19 +32,41 @@ if TYPE_CHECKING:
     from ..masking import Masker
 
 CHUNK = 1 << 20
+_MOST_LINKS = 40  # in one path, as for the kernel
 
 # Sends or takes an operation's data.
 Transfer = Callable[[socket.socket], Awaitable[None]]
 
 
+class Sending:
+    """The `Transfer` of a file's contents to the session, which takes their digest on the way."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = chunks
+        self.size = 0
+        self.digest = hashlib.sha256()
+
+    async def __call__(self, link: socket.socket) -> None:
+        for whole in self._chunks:
+            for start in range(0, len(whole), CHUNK):
+                chunk = whole[start : start + CHUNK]
+                self.size += len(chunk)
+                self.digest.update(chunk)
+                await write_all(link.fileno(), lambda rest: link.send(rest, socket.MSG_NOSIGNAL), chunk)
+                await loops.checkpoint()
+        await loops.wait_readable(link)
+
+
 class FileExecutor(JobExecutor):
-    """The executor of one `FileOperation`."""
+    """The executor of one `FileOperation`. What that changes is kept out of the files of later results."""
 
     may_have_left_files = False
 
     def __init__(self, machine: Machine, transfer: Transfer) -> None:
         super().__init__(machine)
         self._transfer = transfer
+        self._known = machine.home.environment.workspace.known
+        self._names: list[str | None] = []  # in a temporary workspace, of the paths that it changes
         self.hosts_error: Exception | None = (
             None  # as with the host's own file, which the caller gets as it is
         )
@@ -50,11 +74,45 @@ class FileExecutor(JobExecutor):
     def _order(self, run: Run, nursery: loops.Nursery, theirs: ExitStack) -> tuple[Message, Sequence[int]]:
         request = run.request
         assert isinstance(request, FileOperation)
+        if self._known:
+            self._names = self._names_changed_by(request)
+            self._known.in_hosts_hands = [*self._known.in_hosts_hands, *filter(None, self._names)]
         ours, far = socket.socketpair()
         ours.setblocking(False)
         nursery.start_soon(self._move_data, ours, run)
         order = messages.OperateOnFile(request.operation, request.path, request.argument)
         return order, [theirs.enter_context(far).fileno()]
+
+    def _names_changed_by(self, request: FileOperation) -> list[str | None]:
+        paths = [request.path] if request.operation in ("write", "move", "remove") else []
+        paths += [str(request.argument)] if request.operation == "move" else []
+        cell, follow = self._machine.cell, request.operation == "write"
+        return [_name_in_workspace(cell.scratch, cell.workspace, path, follow=follow) for path in paths]
+
+    async def release(self, run: Run, exchange: Exchange) -> None:
+        try:
+            if exchange.reply and exchange.reply.get("code") == 0:
+                await self._note_change()
+        finally:
+            await super().release(run, exchange)
+
+    async def _note_change(self) -> None:
+        if not (self._known and any(self._names)):
+            return
+        first, target = [*self._names, None][:2]
+        if first and isinstance(self._transfer, Sending):
+            await self._known.note_written(first, (self._transfer.size, self._transfer.digest.digest()))
+        else:
+            with suppress(OSError):  # the cell has gone, or at worst the files come back with the next result
+                await self._known.note_moved(self._machine.cell.scratch, first, target)
+
+    def _let_go(self) -> None:
+        if self._known:
+            left = list(self._known.in_hosts_hands)  # a walk in another thread may be reading it
+            for name in filter(None, self._names):
+                left.remove(name)
+            self._known.in_hosts_hands, self._names = left, []
+        super()._let_go()
 
     async def _move_data(self, link: socket.socket, run: Run) -> None:
         with link:
@@ -67,6 +125,20 @@ class FileExecutor(JobExecutor):
                 run.stop("cancelled")
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)  # closing would do nothing while a fork of the host holds it
+
+
+def _name_in_workspace(folder: int, workspace: str, path: str, *, follow: bool) -> str | None:
+    """Where a session's path leads, relative to the workspace that `folder` holds. None if it is outside."""
+    left, real, links = os.path.join(workspace, path).rstrip("/").split("/")[::-1], "/", 0
+    while left and links <= _MOST_LINKS:
+        step = os.path.normpath(os.path.join(real, left.pop()))
+        if step.startswith(workspace + "/") and (left or follow):
+            with suppress(OSError):  # it is no symlink
+                target = os.readlink(step.removeprefix(workspace + "/"), dir_fd=folder)
+                left += reversed(target.split("/"))
+                step, links = "/" if target.startswith("/") else real, links + 1
+        real = step
+    return real.removeprefix(workspace + "/") if real.startswith(workspace + "/") and not left else None
 
 
 def raise_for_failure(request: FileOperation, result: Result) -> None:
@@ -84,16 +156,6 @@ def raise_for_failure(request: FileOperation, result: Result) -> None:
     for kind, path, hint in refused or denials.from_file_operation(request, number):
         error.add_note(with_hint(f"The policy refused {kind} {path!r}", hint))
     raise error
-
-
-def sending(chunks: Iterable[bytes]) -> Transfer:
-    async def transfer(link: socket.socket) -> None:
-        for chunk in chunks:
-            await write_all(link.fileno(), lambda rest: link.send(rest, socket.MSG_NOSIGNAL), chunk)
-            await loops.checkpoint()
-        await loops.wait_readable(link)
-
-    return transfer
 
 
 def receiving(take: Callable[[bytes], object], most: float, masker: Masker | None) -> Transfer:
