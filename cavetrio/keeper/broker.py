@@ -94,13 +94,20 @@ class SyscallBroker:
             return call.proceed()
         broker = self._level.broker_of(call)
         if self._is_starting_a_command(call.thread):
-            return call.proceed()
+            return self._start_program(call, name)
         # A missing file raises, so that a search of PATH goes on to the next folder.
         if (program := _named_program(call, name)) in self._blueprint["programs"]:
             self._observe(call, name)
-            return call.proceed()  # Landlock holds the list, whatever the path has become by then
+            # Landlock holds the list, whatever the path has become by then.
+            return self._start_program(call, name)
         broker.report(call, "exec", program)
         call.answer(errno.EACCES)
+
+    def _start_program(self, call: Notification, name: str) -> None:
+        if self._blueprint["level"] == "landlock":
+            self._level.broker_of(call).broker(call, name)  # no mount covers a hidden one
+        else:
+            call.proceed()
 
     def _observe(self, call: Notification, name: str) -> None:
         if name not in self._blueprint["watched"] or (

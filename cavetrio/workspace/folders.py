@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import stat
 from collections.abc import Callable
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from .guards import Guard, GuardedCell
 
 Refusals = dict[tuple[str, str], str | None]  # by kind and path, any hint that only the guard can give
+
+_MOST_HIDDEN_NAMES = 256  # a cell's rules take a hidden folder with more to hold a program
 
 
 class Placement(NamedTuple):
@@ -119,10 +122,13 @@ class CellGuard:
         self._guard = guard
         self._masks: Masks | None = None  # those that the waiting worker's Landlock rules allow for
         self._adoptions = 0  # the guard's count, when that worker was started
+        self._with_programs: set[str] = set()  # the hidden folders that held one when those rules were made
+        self._minds_programs = False  # it is only asked about them at the landlock level
 
     def attach(self, link: socket.socket, view: View) -> None:
         """Start on a cell that is opened with this view. The guard closes the socket."""
         self._cell, self._masks = self._guard.attach(link), view["masks"]
+        self._with_programs = _folders_with_programs(self._masks)
 
     def detach(self) -> None:
         self._guard.detach(self._cell)
@@ -132,6 +138,8 @@ class CellGuard:
 
     def note_new_rules(self) -> None:
         self._masks = self._cell.masks_in_force
+        if self._minds_programs:
+            self._with_programs = _folders_with_programs(self._masks or self._guard.masks)
 
     def note_new_worker(self) -> None:
         self._adoptions = self._guard.adoptions
@@ -147,7 +155,10 @@ class CellGuard:
     @property
     def has_hidden_a_program(self) -> bool:
         """Whether something that could be started has been hidden since the worker's rules were made."""
-        return any(stat.S_ISDIR(mode) or mode & 0o111 for mode in self._modes_of_newly_hidden())
+        self._minds_programs = True
+        if any(stat.S_ISDIR(mode) or mode & 0o111 for mode in self._modes_of_newly_hidden()):
+            return True
+        return not _folders_with_programs(self._guard.masks) <= self._with_programs
 
     @property
     def has_guarded_more(self) -> bool:
@@ -155,7 +166,31 @@ class CellGuard:
         return self._guard.adoptions != self._adoptions or bool(self._modes_of_newly_hidden())
 
     def _modes_of_newly_hidden(self) -> list[int]:
+        """A file that has become executable counts as new."""
         if (masks := self._guard.masks) is self._masks:
             return []
-        before = {stamp[0] for stamp in self._masks["hidden"].values()} if self._masks else set()
-        return [stamp[3] for stamp in masks["hidden"].values() if stamp[0] not in before]
+        before = {stamp[0]: stamp[3] for stamp in (self._masks or no_masks())["hidden"].values()}
+        return [
+            mode
+            for identity, _, _, mode, _, _ in masks["hidden"].values()
+            if identity not in before or (mode & 0o111 and not before[identity] & 0o111)
+        ]
+
+
+def _folders_with_programs(masks: Masks) -> set[str]:
+    """The hidden folders that may hold a program. They are not watched, so each is looked through."""
+    return {path for path, stamp in masks["hidden"].items() if stat.S_ISDIR(stamp[3]) and _has_program(path)}
+
+
+def _has_program(folder: str) -> bool:
+    paths = [folder]
+    try:
+        for path in paths:
+            mode = os.lstat(path).st_mode
+            if stat.S_ISDIR(mode):
+                paths += [f"{path}/{name}" for name in os.listdir(path)]
+            if len(paths) > _MOST_HIDDEN_NAMES or (stat.S_ISREG(mode) and mode & 0o111):
+                return True
+    except OSError:
+        return True
+    return False

@@ -58,7 +58,8 @@ class LandlockBackend:
             for name, variable in _FOLDERS.items()
             if variable and blueprint["environment"][variable] == _DEFAULTS[variable]
         }
-        self.path_rules = PathRules(blueprint, view, self._folders, self.base_root)
+        is_kept = self._is_guest or bool(order.plan.get("is_kept"))
+        self.path_rules = PathRules(blueprint, view, self._folders, self.base_root, is_kept=is_kept)
         self._folder_times: list[tuple[str, int]] = []
         self._base_root_time = _time_of(self.base_root + "/etc")
         self.host_folders = [
@@ -133,7 +134,8 @@ class LandlockBackend:
             return self.path_rules.has_outgrown_rules
         if fingerprint(self._folders) == self._when_new and not any(map(os.listdir, self._folders)):
             # The rules name each file beside a hidden one.
-            return self.path_rules.has_outgrown_rules or have_changed(self._folder_times)
+            is_outdated = self.path_rules.has_outgrown_rules or have_changed(self._folder_times)
+            return is_outdated or self.path_rules.have_programs_changed()
         remove_tree(self.folder)
         self._make_folders()
         return True

@@ -12,6 +12,7 @@ from .attributes import change_attribute
 from .names import NAME_CALLS, change_name
 from .opening import OPEN_CALLS, Opener
 from .places import Places
+from .programs import check_program
 from .sockets import Sockets
 
 TYPE_CHECKING = False
@@ -75,6 +76,10 @@ class LandlockBroker(CellBroker):
             change_name(self._places, call, name)
         elif name in ATTRIBUTE_CALLS:
             change_attribute(self._places, call, name)
+        elif name in ("execve", "execveat"):
+            if self.link:  # the template starts only its interpreter
+                check_program(self._places, self.guard, call, name)
+            call.proceed()
         elif name in ("socket", "bind", "listen"):
             getattr(self._sockets, "make" if name == "socket" else name)(call)
         elif name == "mq_notify" and self.link is None:

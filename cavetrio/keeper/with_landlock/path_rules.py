@@ -32,7 +32,7 @@ def _above(paths: Iterable[str]) -> set[str]:
 def _may_hold_a_program(hidden: str, folder_times: list[tuple[str, int]]) -> bool:
     """Whether a hidden path may hold a program.
 
-    A False holds while the folders that are added to `folder_times` stay as they are.
+    A False holds while the folders that are added to `folder_times`, and the files' modes, stay as they are.
     """
     paths = [hidden]
     try:
@@ -56,7 +56,19 @@ def _is_scratch_space(name: str) -> bool:
 class PathRules:
     """One cell's access to each path, and the Landlock rules that follow from it."""
 
-    def __init__(self, blueprint: Blueprint, view: View, own_folders: list[str], base_root: str) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        view: View,
+        own_folders: list[str],
+        base_root: str,
+        *,
+        is_kept: bool = False,
+    ) -> None:
+        """`is_kept` is for a session's cell, whose worker cannot be replaced when the folders change."""
+        self._is_kept = is_kept
+        self._workspace = [view["workspace"][0]] if view["workspace"] else []
+        self._holds_a_program: dict[str, bool] = {}  # by hidden folder, as of the last ruleset
         self._blueprint = blueprint
         binds = binds_of(blueprint, view)
         self._roots = {path: mode for path, mode in binds.items() if mode != "staged"}
@@ -92,12 +104,24 @@ class PathRules:
         # Landlock starts a program only if it can be read, so one that is made beside a hidden file needs a
         # rule that covers both. The keeper must then leave no `open` for reading to Landlock.
         may_build = self._blueprint["executable"] is None
-        self._for_building = {at for at in self._above_hidden if may_build and self.mode(at) == "write"}
+        self._for_building = {at for at in self._above_hidden if may_build and self._may_get_programs(at)}
         self.guards_every_read = bool(self._for_building)
         # With each file's number, since the rules may have been made while its folder was somewhere else.
-        self._exceptions = {path: stamp[2] for path, stamp in masks["hidden"].items()}, self._guarded
+        numbered = {path: (stamp[2], bool(stamp[3] & 0o111)) for path, stamp in masks["hidden"].items()}
+        self._exceptions = numbered, self._guarded
         # A worker's rules cannot be changed, so once they no longer fit, the keeper leaves nothing to them.
         self.has_outgrown_rules = self._ruled_for is not None and self._ruled_for != self._exceptions
+
+    def _may_get_programs(self, folder: str) -> bool:
+        """Whether a program may turn up in a folder during the life of one worker."""
+        mode = self.mode(folder)
+        return mode == "write" or (
+            mode == "read" and self._is_kept and bool(nearest(folder, self._workspace))
+        )
+
+    def have_programs_changed(self) -> bool:
+        """Whether a hidden folder has gained or lost a program. A change of mode there raises no event."""
+        return any(_may_hold_a_program(path, []) != then for path, then in self._holds_a_program.items())
 
     def close(self) -> None:
         self._known.close()
@@ -161,8 +185,11 @@ class PathRules:
             folder_times.append((path, os.stat(path).st_mtime_ns))
             with os.scandir(path) as entries:
                 pending += [(entry.path, READ) for entry in entries if not entry.is_symlink()]
-        within = (path for path in self._hidden if nearest(path, self._for_building))
-        above_programs = _above([path for path in within if _may_hold_a_program(path, folder_times)])
+        # A session must start the programs that are made later, so there only the keeper refuses hidden ones.
+        within = [] if self._is_kept else [path for path in self._hidden if nearest(path, self._for_building)]
+        holds_a_program = {path: _may_hold_a_program(path, folder_times) for path in within}
+        self._holds_a_program = {path: holds_a_program[path] for path in filter(os.path.isdir, within)}
+        above_programs = _above(path for path in within if holds_a_program[path])
         rules += [(path, READ_FILE) for path in self._for_building - above_programs]
         return make_ruleset(self._blueprint, rules, plain=[]), folder_times
 

@@ -45,6 +45,8 @@ def _each(names: str, *clauses: Clause) -> dict[str, tuple[Clause, ...]]:
 _ALWAYS = {
     **_each("open openat creat", _keeper()),
     **{call.name: (_keeper(),) for call in GROUPS["@file-names"]},
+    # A worker's rules cannot be changed, and may cover a program that is hidden.
+    **_each("execve execveat", _keeper()),
     # Landlock covers none of these.
     **_each("chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utimensat truncate", _keeper()),
     **_each("utime utimes futimesat", _fail(ENOSYS)),  # C libraries use utimensat
