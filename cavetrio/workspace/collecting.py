@@ -176,6 +176,7 @@ class _Collection:
         self._only = only
         self._covers = self._is_the_only if only else None if globs is None else _matcher(globs)
         self._present: set[str] = set()
+        self._passed_over: set[str] = set()  # what the globs rule out
         self._room = room
         self.files: dict[str, bytes] = {}
         self.left_out: list[str] = []
@@ -198,7 +199,12 @@ class _Collection:
             self._known.start_watching()
         if not is_empty(root):
             yield from self._visit(root, "", 1, is_covered=self._covers is None)
-        for name in (self._seen.keys() | self._known.too_deep) - self._present:
+        yield from self._forget_the_missing()
+
+    def _forget_the_missing(self) -> Iterator[int]:
+        for name in [*self._seen, *self._known.too_deep]:
+            if name in self._present or name.partition("/")[0] in self._passed_over:
+                continue
             yield 0
             if (not self._covers or self._covers(name)) and not self._is_in_hosts_hands(name):
                 self._seen.pop(name, None)
@@ -215,6 +221,7 @@ class _Collection:
                 path = prefix + name
                 is_wanted = True if is_covered or not self._covers else self._covers(path)
                 if is_wanted is False:
+                    self._passed_over.add(path)
                     continue
                 try:
                     status = os.lstat(name, dir_fd=listing)
