@@ -100,6 +100,7 @@ def make_cell_plan(rules: Rules, *, proxy_port: int | None) -> CellPlan:
         "threads": limits.threads,
         "disk": limits.disk,
         "scratch": limits.disk,
+        "is_kept": False,
         "addresses": frozenset(
             (host, entry.port)
             for entry in rules.network

@@ -159,4 +159,5 @@ class SessionState:
                 worker.close()
             self.machine.close()
             self._environment.dismiss_guests()
+            self._environment.workspace.close()
             self.home.release()
