@@ -230,7 +230,8 @@ class Cell:
         if self._is_step_unmeasured:
             self._begin_step()
         self._meter.memory.is_session = self._is_session
-        if limit := self._meter.check(self._backend.processes(), *self._backend.disk_usage(exactly=is_last)):
+        pids, scratch = self._backend.processes(), self._backend.disk_usage(exactly=is_last)
+        if limit := self._meter.check(pids, *scratch, is_in_step=is_last or self._deadline is not None):
             self._stop(limit, is_last=is_last)
 
     def _stop(self, limit: str, *, is_last: bool = False) -> None:

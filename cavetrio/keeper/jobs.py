@@ -11,15 +11,13 @@ from ..linux.processes import (
     SIGKILL,
     SIGSTOP,
     has_pending_signals,
-    proc_field,
-    read_proc,
     send_signal,
     wait_for_exit,
 )
 from ..wire import job_messages as messages
 from . import roles
 from .freezer import Freezer, read_clocks
-from .meter import TICKS_A_SECOND, pause_after_look
+from .meter import NOTABLE_WRITE, TICKS_A_SECOND, bytes_written_by, pause_after_look
 from .tree import look_at
 
 TYPE_CHECKING = False
@@ -40,7 +38,6 @@ _DEADLINE_GRACE = 0.05  # the supervisor's own deadline comes first, unless it i
 _ROUNDS_BEFORE_FREEZING = 8
 _DELIVERY_PAUSE, _DELIVERY_PATIENCE = 0.0001, 0.1
 _OF_THE_DISK = ("disk", "scratch")
-_NOTABLE_WRITE = 1 << 16  # bytes, since the disk was last in order
 
 
 class JobWatcher:
@@ -156,7 +153,7 @@ class JobWatcher:
                 seen += process.own_ticks - self._ticks.get(process.identity, 0)
                 if process.pid != self._shell:  # whose figures include earlier lines
                     waited_for += process.own_ticks + process.reaped_ticks
-                written[process.identity] = total = _bytes_written_by(process)
+                written[process.identity] = total = bytes_written_by(process)
                 wrote += total - self._written.get(process.identity, total * (process.pid == self._shell))
             self._seen_ticks[job] = seen
             self._cpu_seconds[job] = max(
@@ -173,9 +170,7 @@ class JobWatcher:
         if limit in _OF_THE_DISK:
             writer = max(self._writes, key=self._writes.__getitem__, default=None)
             return (
-                writer
-                if writer and self._writes[writer] >= _NOTABLE_WRITE
-                else finished or self._last_begun()
+                writer if writer and self._writes[writer] >= NOTABLE_WRITE else finished or self._last_begun()
             )
 
         def holding(job: int) -> int:
@@ -244,10 +239,3 @@ def _wait_until_delivered(pid: int) -> None:
     deadline = time.monotonic() + _DELIVERY_PATIENCE
     while has_pending_signals(pid) and time.monotonic() < deadline:
         time.sleep(_DELIVERY_PAUSE)
-
-
-def _bytes_written_by(process: ProcessState) -> int:
-    try:
-        return proc_field(read_proc(process.folder + "/io"), b"wchar")
-    except OSError:
-        return 0

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 
+from ..linux.processes import proc_field, read_proc
 from ..wire import layout
 from .disk import DiskGauge
 from .memory import MemoryGauge
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from .totals import SessionTotals
 
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+NOTABLE_WRITE = 1 << 16  # bytes; what has written less is not blamed for a full disk that it shares
+_NOTABLE_WORK = 0.05  # CPU seconds, in which a step can fill a disk with empty files
 _BLOCK = 512
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.005, 0.05  # seconds
 _SHARE_OF_A_CORE = 0.03
@@ -48,7 +51,7 @@ class Meter:
         self._ticks: dict[tuple[int, int], int] = {}
         self._ticks_of_the_gone = 0
         self.orphans_seconds = 0.0
-        self._orphans_written = 0
+        self._orphans_written = self._written = self._lately_written = 0
         self._disk.reset()
 
     def begin(self) -> None:
@@ -74,11 +77,19 @@ class Meter:
             self._totals.close()
         self._totals = totals
 
-    def check(self, pids: list[int], scratch_used: int, scratch_is_full: bool) -> str | None:
+    def check(
+        self, pids: list[int], scratch_used: int, scratch_is_full: bool, *, is_in_step: bool
+    ) -> str | None:
         """The limit that the tree has passed, if any."""
         tree = look_at(pids)
         if self._measure_cpu(tree) - self._cpu_before > self._limits["cpu"]:
             return "cpu"
+        if self._totals:  # so another of the session's cells may be the one that has filled the disk
+            before, self._written = self._written, sum(map(bytes_written_by, tree))
+            has_worked = is_in_step and self.figures[0] >= _NOTABLE_WORK
+            self._lately_written = self._lately_written // 2 + max(self._written - before, 0)
+            if scratch_is_full and not has_worked and self._lately_written < NOTABLE_WRITE:
+                self.excuse_full_disk()
         return self.check_holdings(tree, self._own_processes, scratch_used, scratch_is_full)
 
     def check_holdings(
@@ -128,6 +139,13 @@ class Meter:
         waited_for = (own + sum(process.reaped_ticks for process in tree)) / TICKS_A_SECOND
         self.cpu_seconds = max(self.cpu_seconds, seen, waited_for + self.orphans_seconds)
         return self.cpu_seconds
+
+
+def bytes_written_by(process: ProcessState) -> int:
+    try:
+        return proc_field(read_proc(process.folder + "/io"), b"wchar")
+    except OSError:
+        return 0
 
 
 def pause_after_look(cost: float) -> float:

@@ -57,17 +57,65 @@ def _read(path: str, most: int | None, link: socket) -> None:
 
 
 def _write(path: str, size: int, link: socket) -> None:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    """The data goes to a file with no name first, so a write that is stopped leaves the old one as it was."""
+    real = os.path.realpath(path)
     try:
-        file = _open_regular(path, flags)
+        old = os.fstat(_open_regular(path, os.O_WRONLY))
     except FileNotFoundError:
+        if path.endswith("/"):
+            raise IsADirectoryError(errno.EISDIR, "not a file's name") from None
+        old = None
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        file = _open_regular(path, flags)
-    with open(file, "wb") as writer:
+    try:
+        staged = os.open(os.path.dirname(real), os.O_TMPFILE | os.O_RDWR, 0o666)
+    except OSError:  # the policy grants the file alone, or the filesystem has no such files
+        staged = os.open(os.environ["TMPDIR"], os.O_TMPFILE | os.O_RDWR, 0o600)
+    with open(staged, "wb", closefd=False) as writer:
         while size:
             if not (chunk := link.recv(min(size, _CHUNK))):
                 raise OSError(errno.EIO, "the data ended early")
             size -= writer.write(chunk)
+    if not _put_in_place(staged, real, old):
+        _copy_over(staged, path)
+
+
+def _put_in_place(staged: int, real: str, old: os.stat_result | None) -> bool:
+    """False if that is refused, or would cost the old file its owner or its other names."""
+    new = os.fstat(staged)
+    if old and (old.st_nlink, old.st_uid, old.st_gid) != (1, new.st_uid, new.st_gid):
+        return False
+    name = f"{os.path.dirname(real)}/.cavetrio-{os.urandom(6).hex()}.part" if old else real
+    try:
+        if old:
+            os.fchmod(staged, old.st_mode & 0o777)
+        # Any `src_dir_fd` makes Python call linkat, which alone can follow the link.
+        os.link(f"/proc/self/fd/{staged}", name, src_dir_fd=staged)
+    except OSError:
+        return False
+    if old:
+        try:
+            os.rename(name, real)
+        except OSError:
+            os.unlink(name)
+            return False
+    return True
+
+
+def _copy_over(staged: int, path: str) -> None:
+    file = _open_regular(path, os.O_WRONLY | os.O_CREAT)
+    before, size = os.fstat(file).st_size, os.fstat(staged).st_size
+
+    def copy(start: int, end: int) -> None:
+        while start < end:
+            start += os.pwrite(file, os.pread(staged, min(_CHUNK, end - start), start), start)
+
+    try:
+        copy(before, size)  # first, so that a full disk shows before anything is lost
+    except OSError:
+        os.ftruncate(file, before)
+        raise
+    copy(0, min(before, size))
+    os.ftruncate(file, size)
 
 
 def _describe(name: str, status: os.stat_result) -> bytes:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cavetrio.policy.compiling.guards import compile_guards, is_default_secret
-from cavetrio.policy.language.globs import check_glob, relative_glob
+from cavetrio.policy.language.globs import Glob, check_glob
 from cavetrio.policy.language.model import Origin, Rule, Rules
 
 
@@ -192,5 +192,5 @@ def test_guards_compare_by_content():
     ],
 )
 def test_a_single_glob(pattern, path, matches, is_covered):
-    compiled, names = relative_glob(pattern), path.split("/")
+    compiled, names = Glob(part for part in pattern.split("/") if part not in ("", ".")), path.split("/")
     assert (compiled.matches(names), compiled.covers(names)) == (matches, is_covered)

@@ -4,6 +4,7 @@ import errno
 import os
 import tracemalloc
 
+import anyio
 import pytest
 
 import cavetrio
@@ -147,7 +148,7 @@ def test_p7_the_limits_hold():
     with cavetrio.open_sandbox_sync(policy=policy) as box, box.session() as session:
         with pytest.raises((OSError, cavetrio.LimitExceeded), match=r"No space left|disk_limit"):
             session.files.write("big", bytes(64 << 20))
-        session.files.remove("big")
+        assert session.files.list() == []
         session.exec("open('sparse', 'w').truncate(1 << 30)")
         assert error_of(session.files.read, "sparse") == errno.EFBIG
         session.files.write("small", b"a")
@@ -158,3 +159,50 @@ def test_an_exposed_secret_is_masked_as_in_a_results_files():
     with cavetrio.open_sandbox_sync(**options) as box, box.session() as session:
         made = session.shell("echo a $KEY b >file").files["file"]
         assert session.files.read("file") == made == b"a *************** b\n"
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, is_live):
+    (project := tmp_path / "project").mkdir()
+    policy = {"limits": {"disk": "8MiB"}, "subprocesses": True, "filesystem": {"workspaces": [str(project)]}}
+    with (
+        cavetrio.open_sandbox_sync(policy=policy) as box,
+        box.session(workspace=project if is_live else None) as session,
+    ):
+        session.files.write("kept", "precious")
+        for name in ("kept", "new"):
+            with pytest.raises((cavetrio.LimitExceeded, OSError), match=r"disk_limit|No space"):
+                session.files.write(name, b"x" * (200 << 20))
+        assert [each.name for each in session.files.list()] == ["kept"]
+        assert session.files.read("kept") == b"precious"
+
+
+async def test_a_cancelled_upload_leaves_one_whole_file(tmp_path):
+    (source := tmp_path / "source").write_bytes(new := b"x" * (15 << 20))
+    async with cavetrio.open_sandbox() as box, box.session() as session:
+        for seconds in (0.001, 0.002, 0.004, 0.008, 0.016):
+            await session.files.write("kept", "old")
+            with anyio.move_on_after(seconds):
+                await session.files.upload(source, "kept")
+            assert await session.files.read("kept") in (b"old", new)
+
+
+def test_a_write_keeps_the_files_mode_and_links():
+    with cavetrio.open_sandbox_sync() as box, box.session() as session:
+        session.shell("echo a longer text | tee one >script; chmod 750 script; ln one two; ln -s script link")
+        session.files.write("link", "new")
+        session.files.write("one", "both")
+        said = session.shell("stat -c %a script; readlink link; cat script two").stdout
+        assert said == b"750\nscript\nnewboth"
+
+
+def test_idle_python_is_not_blamed_when_the_shell_fills_the_disk():
+    policy = {"limits": {"disk": "20MiB"}, "subprocesses": True}
+    with cavetrio.open_sandbox_sync(policy=policy) as box, box.session() as session:
+        session.exec(
+            "import subprocess; child = subprocess.Popen(['sh', '-c', 'while sleep .05; do :; done'])"
+        )
+        with pytest.raises(cavetrio.LimitExceeded, match="disk_limit"):
+            session.shell("head -c 30000000 /dev/zero > big; sleep 9")
+        result = session.exec("import time; time.sleep(0.3); child.poll()")
+        assert (result.value, result.stderr) == (None, b"")

@@ -78,6 +78,22 @@ def test_no_line_wedges_it(session, line, code):
     assert said(session, "(exit 12)", timeout=10)[2] == 12
 
 
+def test_set_e_lasts_for_its_line_so_a_later_mistake_keeps_the_shell(session):
+    session.shell("kept=yes; set -euo pipefail")
+    for mistake in ("echo $unset", "source missing", 'echo "open', ": ${unset:?}", "echo ${a b}"):
+        assert session.shell(mistake).exit_code
+    assert said(session, "false; echo $kept") == (b"yes\n", b"", 0)
+
+
+def test_only_background_jobs_take_job_numbers(session):
+    session.shell("/bin/true; /bin/false; sleep 60 &")
+    assert said(session, "/bin/true; jobs") == (b"[1]+  Running                 sleep 60 &\n", b"", 0)
+    assert said(session, "kill %1; wait $!")[2] == 143
+    assert said(session, "/bin/true; (sleep 0.1; exit 9) & wait -n") == (b"", b"", 9)
+    session.shell("(exit 8) & sleep 0.1")
+    assert said(session, "wait $!") == (b"", b"", 8)
+
+
 def test_p9_a_line_cannot_forge_its_ending(session):
     guesses = "echo {0000000000000000,$__cavetrio_status,$_}' 0'; set; history"
     line = f"for n in {{0..20}} 255; do {{ {guesses}; }} >&$n; done >/dev/null 2>&1"

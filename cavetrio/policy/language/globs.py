@@ -213,8 +213,3 @@ class Glob:
     def _prefix_matches(self, names: Iterable[str]) -> Iterator[bool]:
         for nodes in self._trie.walk(((name,) for name in names), or_spelt=False):
             yield any(node.values for node in nodes)
-
-
-def relative_glob(pattern: str) -> Glob:
-    """Compile a pattern for relative paths. Empty and `.` parts are skipped."""
-    return Glob(part for part in pattern.split("/") if part not in ("", "."))

@@ -114,8 +114,8 @@ def lost(cause: str) -> SandboxError:
     )
 
 
-def note_of_stopping(aftermath: str) -> bytes:
-    return f"cavetrio: the last step was cancelled. {aftermath}\n".encode()
+def note_of_stopping(aftermath: str, *, serves_tools: bool) -> bytes:
+    return f"cavetrio: the last {'call' if serves_tools else 'step'} was cancelled. {aftermath}\n".encode()
 
 
 def note_of_restoring(limit: str | None, aftermath: str) -> bytes:

@@ -91,7 +91,9 @@ class Savepoint:
             return
         self.confirm(self.unconfirmed)
         if (aftermath := self.take_aftermath()) not in ("", steps.ROLLED_BACK):
-            transcript.write("stderr", steps.note_of_stopping(aftermath))
+            transcript.write(
+                "stderr", steps.note_of_stopping(aftermath, serves_tools=self._opening.serves_tools)
+            )
         exchange = self._exchange(transcript, nursery)
         self._note_report(exchange, pump=True)
         if not (exchange.is_over or self.is_saved):
