@@ -74,7 +74,6 @@ class SpawnedProcess(JobExecutor):
         super().__init__(machine)
         self._request = request
         self._changes = loops.WaitQueue()
-        # Readers are woken from here, as the run's listener does not hear of output that came with the start.
         self._transcript = ProcessTranscript(request, self._changes.wake_all)
         self.run = Run(request, self._transcript, self._on_output)
         limit = request.plan.rules.limits.output
