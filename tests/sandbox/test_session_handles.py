@@ -261,6 +261,8 @@ def test_p7_a_limit_ends_what_caused_it_and_says_so(marker, limit, line):
             session.shell(line)
         session.shell(f"rm -f big; {line} &")
         eventually(lambda: f"passed limits.{limit}".encode() in session.shell("true", collect=[]).stderr)
+        session.shell(f"rm -f big; {line} &")
+        eventually(lambda: f"passed limits.{limit}".encode() in session.background().stderr)
         assert session.shell("rm -f big; echo $kept").stdout == b"1\n"
         assert bystander.running and session.exec("kept").value == 1
 

@@ -75,7 +75,7 @@ class Home:
     def take_background(self) -> Result:
         if self._background is None:
             return Result()
-        transcript = self._background.transcript
+        self.give_notices(transcript := self._background.transcript)
         denials, self._denials_taken = transcript.denials[self._denials_taken :], len(transcript.denials)
         truncated, masked = tuple(transcript.truncated), tuple(transcript.masked)
         transcript.truncated, transcript.masked = [], []
