@@ -224,6 +224,8 @@ class Machine:
         """Wait until the cell has carried out its orders so far, or is found to have gone."""
         if not self.home.ending:
             await self._ask_cell(cell_messages.Count())
+        if not self.home.ending and self.cell.has_lost_scratch:
+            self.lose("its files were removed from the host's temporary folder")
 
     async def share(self) -> list[int]:
         """The descriptors with which one other cell can join the session."""

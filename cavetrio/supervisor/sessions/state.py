@@ -100,6 +100,9 @@ class SessionState:
                 if run.request.has_output:
                     home.give_notices(run.transcript)
                 return await self._environment.run(run, executor)
+        except CallRefused:
+            home.check_alive()  # if it was stopped as the session ended, that says why
+            raise
         finally:
             self._runs -= 1
             self._changes.wake_all()

@@ -205,6 +205,7 @@ class Guard(Calls):
                 or link.has_ended
                 or self._index.needs_recheck
                 or self._index.checkouts.replays
+                or not self._index.masks["complete"]  # a call can open a closed folder with no write
             ):
                 return False
             return not poll_one(link.socket.fileno(), select.POLLIN)
