@@ -102,6 +102,7 @@ class Machine:
         self.home.check_alive()
         if not self._has_launcher():
             async with self._turn:
+                self.home.check_alive()
                 with loops.cancel_scope(shield=True):
                     await self._start_launcher(request)
         if self.cell.guard:
@@ -155,6 +156,7 @@ class Machine:
     ) -> Launched:
         """Give the launcher an order. A `job` gets its channel. Once it is sent, this cannot be cancelled."""
         async with self._turn:
+            self.home.check_alive()
             return await self._give_order(order, descriptors, job)
 
     async def _give_order(self, order: Message, descriptors: Sequence[int], job: Job | None) -> Launched:
@@ -312,7 +314,8 @@ class Machine:
 
     async def end(self) -> None:
         """Once no job has a request waiting. Returns when nothing runs in the cell."""
-        self.home.reactor.ignore(self.cell.link.fileno())
+        async with self._turn, self._asking:  # a connection or a kill may still be using the cell
+            self.home.reactor.ignore(self.cell.link.fileno())
         self._unsent.clear()
         if self.launchers:
             await self.cell.end(measure=False)
