@@ -226,16 +226,15 @@ class Machine:
         """Wait until the cell has carried out its orders so far, or is found to have gone."""
         if not self.home.ending:
             await self._ask_cell(cell_messages.Count())
-        if not self.home.ending and self.cell.has_lost_scratch:
-            self.lose("its files were removed from the host's temporary folder")
 
     async def share(self) -> list[int]:
         """The descriptors with which one other cell can join the session."""
         answer, descriptors = await self._ask_cell(cell_messages.Share())
-        if isinstance(answer, cell_messages.ShareFailed):
-            raise failures.host_exhausted(answer.cause, "Make room in the temporary folder, and try again.")
         if not descriptors:
             self.home.check_alive()
+            if isinstance(answer, cell_messages.ShareFailed):
+                hint = "Make room in the temporary folder, and try again."
+                raise failures.host_exhausted(answer.cause, hint)
             raise failures.host_exhausted(os.strerror(errno.EMFILE))
         return descriptors
 
@@ -247,6 +246,8 @@ class Machine:
                 self._answer = None
                 self.tell(question)
                 await self._until(lambda: self._answer is not None)
+            if not self.home.ending and self.cell.has_lost_scratch:
+                self.lose("its temporary files were removed")
         return self._answer or (None, [])
 
     async def _until(self, condition: Callable[[], bool]) -> None:
