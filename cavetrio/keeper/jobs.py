@@ -51,6 +51,8 @@ class JobWatcher:
         self._cpu_limit = cpu_limit
         self._send = send
         self._shell = 0
+        self._is_looking_again = False  # for the job that has filled the disk
+        self._filled_disk = 0  # the last job to have done so with only the shell left of it
         self._deadlines: dict[int, float] = {}  # of the jobs that have no result yet
         self._frozen: dict[int, Freezer] = {}
         self._ticks: dict[tuple[int, int], int] = {}  # of each process, as of the last look
@@ -119,6 +121,8 @@ class JobWatcher:
     def _enforce(self, finished: int | None = None) -> None:
         for _, _, usage in self._backend.reap():
             self._meter.add_orphan(usage)
+        # First, so that whatever has filled it is in the counters that are read below.
+        scratch = self._backend.disk_usage(exactly=finished is not None)
         tree = look_at(self._backend.processes())
         jobs = self._sort(tree)
         self._count_cpu_and_writes(jobs)
@@ -126,13 +130,17 @@ class JobWatcher:
             if self._cpu_seconds[job] > self._cpu_limit:
                 self._stop(job, "cpu")
         own_processes = 1 + any(each.pid == self._shell for each in tree)
-        scratch = self._backend.disk_usage(exactly=finished is not None)
         if limit := self._meter.check_holdings(tree, own_processes, *scratch):
             if (culprit := self._blame(limit, jobs, finished)) is not None:
                 self._stop(culprit, limit)
+            elif limit in _OF_THE_DISK and not self._is_looking_again:
+                # What a child has written shows again only once its parent has waited for it.
+                self._is_looking_again, self._clocks = True, {}
+                return
             if limit in _OF_THE_DISK:  # what is there already must not end the job that would clear it
                 self._writes.clear()
                 self._meter.start_disk_afresh()
+        self._is_looking_again = False
 
     def _sort(self, tree: list[ProcessState]) -> Jobs:
         """The live processes of each job. The launcher belongs to none, whatever its mark."""
@@ -188,14 +196,20 @@ class JobWatcher:
     def _stop(self, job: int, limit: str) -> None:
         # Said first, so that the supervisor has the reason by the time that it sees a death.
         self._send(messages.JobOverLimit(*self._figures(job), limit, job))
-        # A shell that has no line to drop, or that holds the memory itself, can only be killed.
-        if (job not in self._deadlines or limit == "memory") and self._members(job, with_shell=True) == [
-            self._shell
-        ]:
+        if self._is_shell_at_fault(job, limit):
             send_signal(self._shell, SIGKILL)
             wait_for_exit(self._shell)
         self._kill(job)
         self._seen_ticks[job], self._cpu_seconds[job] = 0, 0.0
+
+    def _is_shell_at_fault(self, job: int, limit: str) -> bool:
+        """Whether the shell itself has passed the limit, in a way that dropping its line cannot end."""
+        if self._members(job, with_shell=True) != [self._shell]:
+            return False
+        if limit in _OF_THE_DISK:  # the first time, it was more likely a child that has ended since
+            is_again, self._filled_disk = self._filled_disk == job, job
+            return is_again and job not in self._deadlines
+        return limit == "memory" or (limit == "cpu" and job not in self._deadlines)
 
     def _members(self, job: int, *, with_shell: bool = False) -> list[int]:
         members = self._sort(look_at(self._backend.processes())).get(job, [])

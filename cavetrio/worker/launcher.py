@@ -42,6 +42,7 @@ class Launcher:
             os.dup2(0, number, inheritable=False)
         alarm, ringing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        _signal.siginterrupt(_signal.SIGCHLD, False)  # or an import that waits for the keeper could fail
         _signal.set_wakeup_fd(ringing, warn_on_full_buffer=False)
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD])
         events = select.poll()

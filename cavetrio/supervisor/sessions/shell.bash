@@ -8,7 +8,7 @@ history -c
 shopt -u promptvars checkwinsize
 shopt -s execfail
 unset HISTFILE MAILCHECK PROMPT_COMMAND PS0 PS1 PS2
-__cavetrio_status=0 __cavetrio_running= __cavetrio_stop= __cavetrio_sigint= __cavetrio_no_err=
+__cavetrio_status=0 __cavetrio_running= __cavetrio_is_open= __cavetrio_stop= __cavetrio_sigint= __cavetrio_no_err=
 
 __cavetrio_return() { builtin return "$1"; }
 
@@ -16,10 +16,14 @@ __cavetrio_return() { builtin return "$1"; }
 __cavetrio_eval='\__cavetrio_return "$__cavetrio_last" && \builtin :; \builtin eval -- "$__cavetrio_line" <&1 >&60 2>&61 59<&- 60>&- 61>&-'
 
 # The pipes are opened beforehand: bash forgets to undo a command's redirections if a trap interrupts one.
+__cavetrio_open() {
+    command exec 60>|"$__cavetrio_stdout" 61>|"$__cavetrio_stderr" 59<<<"$__cavetrio_eval" && __cavetrio_is_open=1
+}
+
 __cavetrio_run='\builtin unset PROMPT_COMMAND
 \builtin export -n __cavetrio_line
 __cavetrio_last=$__cavetrio_status __cavetrio_status=126
-if \command exec 60>|"$__cavetrio_stdout" 61>|"$__cavetrio_stderr" 59<<<"$__cavetrio_eval"; then
+if [[ $__cavetrio_is_open ]] || \__cavetrio_open; then
     __cavetrio_running=1
     \builtin source /proc/self/fd/59
     __cavetrio_status=$? __cavetrio_running=
@@ -31,7 +35,7 @@ __cavetrio_end() {
     __cavetrio_failure=$?
     # Bash drops a line by itself if it cannot fork, or if a program that it waits for dies of SIGINT.
     [[ ! $__cavetrio_running ]] || __cavetrio_status=$((__cavetrio_failure ? __cavetrio_failure : 1))
-    __cavetrio_running=
+    __cavetrio_running= __cavetrio_is_open=
     builtin set +e  # with it, a typing mistake in any later line would end the shell
     if [[ $__cavetrio_stop$__cavetrio_sigint ]]; then __cavetrio_recover; fi
     command exec 59<&- 60>&- 61>&-

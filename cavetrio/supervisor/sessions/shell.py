@@ -33,6 +33,7 @@ _LINE = (
     b"__cavetrio_line=$' %b' __cavetrio_stdout=/proc/%d/fd/%d __cavetrio_stderr=/proc/%d/fd/%d "
     b"PROMPT_COMMAND=$__cavetrio_run\n\\__cavetrio_end %b\n"
 )
+_OPEN_AHEAD, _OPEN_ANEW = b"\\__cavetrio_open\n", b"__cavetrio_is_open=\n"
 _LONGEST_REPORT = 64
 _NEW_SHELL = (
     "so this is a new one. It starts in the workspace, without the last one's variables and functions."
@@ -196,6 +197,7 @@ class Shell:
         try:
             if not output_of(job):
                 open_output(job, bash.writers)
+                bash.unsent += _OPEN_ANEW
             launched = await self._machine.launch(
                 messages.PrepareLine(dict(request.files)), [job.stdout, job.stderr]
             )
@@ -263,6 +265,8 @@ class Shell:
                     bash.writers.callback(
                         os.close, os.open(f"/proc/self/fd/{pipe}", os.O_WRONLY | os.O_NONBLOCK)
                     )
+                assert bash.link
+                bash.link.send(_OPEN_AHEAD, socket.MSG_NOSIGNAL)  # so that the next line need not wait for it
             except OSError:
                 bash.writers.close()
                 leave_output_behind(self._machine, bash.job)
