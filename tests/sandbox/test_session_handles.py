@@ -259,10 +259,10 @@ def test_p7_a_limit_ends_what_caused_it_and_says_so(marker, limit, line):
         session.shell("kept=1")
         with pytest.raises(LimitExceeded, match=f"limits.{limit}"):
             session.shell(line)
-        session.shell(f"rm -f big; {line} &")
-        eventually(lambda: f"passed limits.{limit}".encode() in session.shell("true", collect=[]).stderr)
-        session.shell(f"rm -f big; {line} &")
-        eventually(lambda: f"passed limits.{limit}".encode() in session.background().stderr)
+        for ask in (lambda: session.shell("true", collect=[]), session.background):
+            session.shell(f"rm -f big; {{ until rmdir go 2>&-; do sleep 0.01; done; {line}; }} &")
+            session.files.mkdir("go")  # only now, or the limit might end the line itself
+            eventually(lambda ask=ask: f"passed limits.{limit}".encode() in ask().stderr)
         assert session.shell("rm -f big; echo $kept").stdout == b"1\n"
         assert bystander.running and session.exec("kept").value == 1
 
