@@ -31,7 +31,8 @@ def leave_child(marker):
         os._exit(0)
 
 @cavetrio.tool
-def echo(text: str):
+def echo(text: str, pause: float = 0.0):
+    time.sleep(pause)
     return text
 
 @cavetrio.tool
@@ -149,7 +150,9 @@ class Uses:
         assert await files.read("folder/file") == DOWNLOAD
 
     async def kept_call(self, session=None):
-        assert (await (session or self.python).call("echo", {"text": self.marker})).value == self.marker
+        # A call that has answered by the host's first look has no point at which to be cancelled.
+        result = await (session or self.python).call("echo", {"text": self.marker, "pause": 0.02})
+        assert result.value == self.marker
 
     async def exposure(self):
         self._server = self._server or await self.python.spawn(["python", "-Sc", GREETER])
