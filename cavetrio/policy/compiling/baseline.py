@@ -66,28 +66,6 @@ def system_paths() -> tuple[str, ...]:
     return tuple(path for path in (*_SYSTEM, *found) if os.path.exists(path))
 
 
-def made_up_files(*, has_namespaces: bool) -> dict[str, bytes]:
-    """Generate stand-ins for the files that would describe the host's users and network."""
-    user, group = os.geteuid(), os.getegid()
-    name = layout.HOST_NAME if has_namespaces else os.uname().nodename
-    texts = {
-        "/etc/passwd": f"{USER}:x:{user}:{group}:{USER}:{layout.HOME}:/bin/sh\n",
-        "/etc/group": f"{USER}:x:{group}:\n",
-        "/etc/hostname": f"{name}\n",
-        "/etc/hosts": f"127.0.0.1 localhost {name}\n::1 localhost\n",
-        "/etc/resolv.conf": "nameserver 127.0.0.1\n" + ("" if has_namespaces else "options use-vc\n"),
-        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-        # A commit needs an author. And a hidden file's placeholder matches it only in size and time.
-        "/etc/gitconfig": (
-            f"[user]\nname = {USER}\nemail = {USER}@{layout.HOST_NAME}.invalid\n"
-            "[core]\ncheckStat = minimal\ntrustCtime = false\n"
-            "[gc]\nworktreePruneExpire = never\n"  # the other worktrees are out of sight, not gone
-            "[add]\nignoreErrors = true\n"  # a hidden file must not keep the others from being added
-        ),
-    }
-    return {path: text.encode() for path, text in texts.items()}
-
-
 def environment(search_path: tuple[str, ...]) -> dict[str, str]:
     return {
         "PATH": ":".join(search_path),

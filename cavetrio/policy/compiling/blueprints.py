@@ -11,7 +11,7 @@ from ...linux.pathnames import is_beneath, lineage, nearest
 from ..language.hosts import is_address
 from ..language.model import Limits, Rules
 from ..syscalls.seccomp_filter import compile_filter, worker_filter
-from . import baseline, guard_defaults
+from . import baseline, guard_defaults, stand_ins
 from .plan import Plan
 from .programs import interpreters_of
 
@@ -45,7 +45,7 @@ def make_blueprint(
     """What the keeper needs to start the plan's template, which gets `disk` bytes of scratch space."""
     rules, staged = plan.rules, plan.staged
     files = {
-        **baseline.made_up_files(has_namespaces=level == "namespaces"),
+        **stand_ins.made_up_files(has_namespaces=level == "namespaces"),
         **extra_files,
         **(staged.files if staged else {}),
     }
