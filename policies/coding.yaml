@@ -6,6 +6,7 @@ filesystem:
   workspaces: [.] # a call may name the current folder, or one beneath it, as its workspace
 
 subprocesses: true
+toolchains: auto # rustup, nvm, pyenv and the others that the host has, without their logins
 
 limits:
   timeout: 10m

@@ -39,5 +39,5 @@ def build(entry: str, output: str, **given: Any) -> None:
     if os.path.realpath(output) in map(os.path.realpath, (*setup.policy.files, *setup.staged.code)):
         message = f"the lock {output!r} would replace the policy or a source"
         raise PolicyError("cave_sandbox_lock_invalid", message, "Choose another --output.")
-    write_lock(output, setup.policy, setup.staged, box.tools)
+    write_lock(output, setup.written, setup.staged, box.tools)
     click.echo(printable(f"Wrote {output}, with the tools: {', '.join(box.tools) or 'none'}"))

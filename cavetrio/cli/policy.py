@@ -16,6 +16,7 @@ import click
 from ..errors import CallRefused, SandboxError
 from ..policy import load_policy
 from ..policy.compiling.plan import Plan, compile_plan
+from ..policy.compiling.toolchain_grants import software_for
 from ..policy.explaining.access import Verdict, explain_connect, explain_exec, explain_path, explain_workspace
 from ..policy.explaining.ceiling import widenings
 from ..policy.explaining.hints import syscall_hint
@@ -204,7 +205,12 @@ def explain(
     base = loaded.base
     staged = stage(entry, root, base.include, base.roots, rules.preload) if entry or root else None
     plan = compile_plan(
-        rules, interpreter=find_interpreter(), role=role, staged=staged, policy_files=loaded.files
+        rules,
+        interpreter=find_interpreter(),
+        role=role,
+        staged=staged,
+        policy_files=loaded.files,
+        software=software_for(loaded.sections().values()),
     )
     plan = attrs.evolve(plan, policy=loaded)
     verdict = _judge(plan if tool is None else plan.for_tool(tool), kind, target, args, workspace)

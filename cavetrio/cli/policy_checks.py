@@ -11,6 +11,7 @@ import attrs
 from ..errors import PolicyError
 from ..policy.compiling.file_names import check_missing_grant
 from ..policy.compiling.plan import compile_plan
+from ..policy.compiling.toolchain_grants import software_for
 from ..policy.explaining.idle_rules import idle_rules
 from ..policy.language.loader import PolicySource, read_policy
 from ..policy.language.model import Origin, Rule, Rules
@@ -41,20 +42,22 @@ def check_policy(source: PolicySource) -> tuple[list[Problem], list[Problem]]:
 
 
 def _compile_each(sections: list[Rules], problems: Problems) -> None:
-    compile_here = partial(compile_plan, interpreter=find_interpreter())
+    compile_here = partial(compile_plan, interpreter=find_interpreter(), software=software_for(sections))
     tried: set[tuple[Rules, Origin]] = set()
     for rules in sections:
         listed = [
             (field, rule)
-            for field in ("read", "write", "workspaces", "subprocesses")
-            if not isinstance(entries := getattr(rules, field), bool)
+            for field in ("read", "write", "workspaces", "subprocesses", "toolchains")
+            if isinstance(entries := getattr(rules, field), tuple)
             for rule in entries
         ]
         if _passes(partial(compile_here, rules), [rule for _, rule in listed], problems):
             continue
         # The compiler stops at the first bad rule, so give it each one alone.
         for field, rule in listed:
-            alone = attrs.evolve(Rules(env=rules.env), **{field: (rule,)})  # type: ignore[arg-type]
+            # A listed program may be a toolchain's.
+            toolchains = "auto" if rules.toolchains and field == "subprocesses" else ()
+            alone = attrs.evolve(Rules(env=rules.env), **{"toolchains": toolchains, field: (rule,)})  # type: ignore[arg-type]
             if (alone, rule.origin) not in tried:
                 tried.add((alone, rule.origin))
                 _passes(partial(compile_here, alone), [rule], problems)

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from ..linux.pathnames import is_beneath, nearest
+from ..policy.compiling.baseline import system_paths
 from ..policy.compiling.plan import Plan
 from ..policy.compiling.programs import find_program
 from ..policy.explaining.ceiling import widenings
@@ -95,6 +96,7 @@ def _needed_rules(seen: Observation, plan: Plan) -> Rules:
         ),
         env=ceiling.env,  # reading a variable leaves no trace
         subprocesses=_subprocesses(seen, plan),
+        toolchains=_toolchains(seen, plan),
         allow_syscalls=tuple(
             SyscallRule(call.name, rule.conditions)
             for rule in ceiling.allow_syscalls
@@ -147,6 +149,15 @@ def _subprocesses(seen: Observation, plan: Plan) -> bool | tuple[Rule, ...]:
         name = os.path.basename(path)
         names.add(name if real in map(os.path.realpath, find_program(name, plan.search_path)) else path)
     return tuple(map(Rule, sorted(names)))
+
+
+def _toolchains(seen: Observation, plan: Plan) -> tuple[Rule, ...]:
+    own = {*map(os.path.realpath, plan.interpreter.read), *system_paths()}  # either may lie in a toolchain
+    read = (
+        {os.path.realpath(need.path) for need in seen.needs if need.verb == "read"} if plan.toolchains else ()
+    )
+    beyond = [path for path in read if not nearest(path, own)]
+    return tuple(dict.fromkeys(Rule(each.name) for each in plan.toolchains if any(map(each.holds, beyond))))
 
 
 def _limits(used: Mapping[str, float], ceiling: Rules) -> Limits:

@@ -13,6 +13,7 @@ import msgspec
 
 from ..errors import PolicyError
 from ..policy import Policy
+from ..policy.language.model import BY_AN_OLD_LOCK
 from ..results import Tool
 from ..staging import Staged
 from ..supervisor.arguments import PathLike
@@ -59,17 +60,22 @@ class Lock:
         self._path = os.fspath(path)
         self._contents = _read(self._path)
 
-    def check_inputs(self, policy: Policy, staged: Staged) -> None:
-        """All that can be compared before any of the user's code has run."""
-        if self._contents.version == 1:  # it has the digests of a policy in which `[]` kept what it inherited
-            policy = policy.ignoring_empty_lists()
-        locked, found = self._contents, _describe(self._path, policy, staged, {})
+    def check_inputs(self, policy: Policy, staged: Staged) -> Policy:
+        """Compare all that can be before any of the user's code has run. Returns the policy to enforce."""
+        compared = policy
+        if self._contents.version == 1:  # then no preset had toolchains, and `[]` kept what it inherited
+            policy, compared = (
+                each.with_preset_toolchains_of(Policy.load(), BY_AN_OLD_LOCK)
+                for each in (policy, policy.ignoring_empty_lists())
+            )
+        locked, found = self._contents, _describe(self._path, compared, staged, {})
         moved = [f"the entry is {found.entry!r}, not {locked.entry!r}"] if found.entry != locked.entry else []
         self._refuse(
             moved
             + _changes("the source", locked.sources, found.sources)
             + _changes("the policy's", locked.policy.settings, found.policy.settings)
         )
+        return policy
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         """With the same sources, a declaration can still change with a library or a file that they read."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import attrs
 
-from .interpreter import listing
+from ..policy.installed.parts import listing
 from .scan import parse
 
 

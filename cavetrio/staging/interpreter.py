@@ -12,6 +12,8 @@ from functools import cache
 
 from ..linux.pathnames import is_beneath
 from ..policy.compiling.plan import Interpreter
+from ..policy.installed.parts import expand, listing
+from ..policy.installed.toolchains import CONDA_PARTS
 
 _PROJECT_MARKS = frozenset({".git", ".hg", ".env", "pyproject.toml", "setup.py", "setup.cfg", "pyvenv.cfg"})
 _PYTHONS_OWN = re.compile(r"python(3[.\dt]*)?|lib.+\.so[.\d]*")
@@ -34,13 +36,6 @@ def find_interpreter() -> Interpreter:
     read = tuple(path for path in dict.fromkeys(map(os.path.abspath, wanted)) if os.path.exists(path))
     # A path such as ../env/bin/python would lead through a folder that workers do not see.
     return Interpreter(os.path.abspath(sys.executable), library_paths, read, environment)
-
-
-def listing(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def _standard_library() -> list[str]:
@@ -78,8 +73,8 @@ def _parts_of(prefix: str) -> Iterator[str]:
     yield os.path.join(prefix, "pyvenv.cfg")
     names = set(listing(prefix))
     if _is_dedicated(prefix, names):
-        parts = ["bin", "lib", "lib64", "include", "share", *(["ssl"] if "conda-meta" in names else [])]
-        yield from (os.path.join(prefix, part) for part in parts)
+        parts = CONDA_PARTS if "conda-meta" in names else ("bin", "lib", "lib64", "include", "share")
+        yield from (path for part in parts for path in expand(prefix, part))
         return
     # `python -m venv .` or `--prefix ~/.local`: lib, bin and share also hold the user's own things.
     for folder in dict.fromkeys(("lib", sys.platlibdir, "bin", "include")):

@@ -7,9 +7,9 @@ import sys
 from importlib.machinery import EXTENSION_SUFFIXES, FrozenImporter
 from typing import Literal, NamedTuple
 
+from ..policy.installed.parts import listing
 from .editables import Editables
 from .files import StagedFiles
-from .interpreter import listing
 
 _SUFFIXES = (*EXTENSION_SUFFIXES, ".py")
 

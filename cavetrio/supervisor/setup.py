@@ -14,7 +14,8 @@ from ..errors import PolicyError
 from ..policy import Policy, PolicySource, load_policy
 from ..policy.compiling.file_names import check_missing_grant
 from ..policy.compiling.plan import Plan, compile_plan
-from ..policy.language.model import Rule, Rules
+from ..policy.compiling.toolchain_grants import software_for
+from ..policy.language.model import BY_THE_CEILING, Rule, Rules
 from ..staging import Staged, find_interpreter, stage
 from .arguments import PathLike
 from .levels import LevelChoice
@@ -69,6 +70,7 @@ class Setup:
     staged: Staged
     level: LevelChoice
     plans: Mapping[tuple[Role, Rules], Plan]
+    written: Policy  # what a lock pins: `policy` before a preset's toolchains gave way to the ceiling
 
     def plan_for_entry(self) -> Plan:
         return self.plans["tools", self.policy.base]
@@ -87,10 +89,13 @@ def policy_root(options: Options) -> PathLike | None:
     return options.root or (options.entry and os.path.dirname(os.path.abspath(options.entry)))
 
 
-def prepare(options: Options, check_inputs: Callable[[Policy, Staged], None] | None = None) -> Setup:
-    """Compile every plan, while no call has had the chance to rearrange their paths. It blocks."""
+def prepare(options: Options, check_inputs: Callable[[Policy, Staged], Policy] | None = None) -> Setup:
+    """Compile every plan, while no call has had the chance to rearrange their paths. It blocks.
+
+    `check_inputs` holds the policy and the sources to a lock, and returns the policy to enforce.
+    """
     root = policy_root(options)
-    policy = load_policy(options.policy, root=root)
+    written = policy = load_policy(options.policy, root=root)
     ceiling = None if options.ceiling is None else load_policy(options.ceiling, root=root)
     files = [*policy.files, *(ceiling.files if ceiling else ())]
     kept = (each for each in (options.lock, options.audit) if isinstance(each, str | os.PathLike))
@@ -105,17 +110,19 @@ def prepare(options: Options, check_inputs: Callable[[Policy, Staged], None] | N
     preload = tuple(dict.fromkeys(rule for rules in sections for rule in rules.preload))
     staged = stage(options.entry, options.root, policy.base.include, policy.base.roots, preload)
     if check_inputs:
-        check_inputs(policy, staged)
+        policy = check_inputs(policy, staged)
     narrowed: dict[Rules, Rules] = {}
     if ceiling:
         from ..policy.explaining.ceiling import check_ceiling
         from ..workspace.guards import with_linked_guards
 
+        policy = policy.with_preset_toolchains_of(ceiling, BY_THE_CEILING)
         check_ceiling(
             policy, ceiling, [*files, *staged.code, *filter(None, [find_interpreter().environment])]
         )
         narrowed = with_linked_guards(policy, ceiling, find_interpreter().read)
     plans: dict[tuple[Role, Rules], Plan] = {}
+    software = software_for(sections)
     for section, rules in policy.sections().items():
         role: Role = "commands" if section == "commands" else "sessions" if section == "sessions" else "tools"
         if (role, rules) not in plans:
@@ -125,13 +132,14 @@ def prepare(options: Options, check_inputs: Callable[[Policy, Staged], None] | N
                 role=role,
                 staged=staged,
                 policy_files=files,
+                software=software,
             )
             plans[role, rules] = attrs.evolve(plan, section=section, policy=policy, ceiling=ceiling)
     if any(plan.trees or plan.workspaces for plan in plans.values()):
         # Or the first call would stall the loop for it.
         importlib.import_module("..workspace.guards", __package__)
     _make_folders([rule for rules in sections for rule in rules.write if not os.path.exists(rule.value)])
-    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans)
+    return Setup(policy, staged, LevelChoice(policy.base.isolation), plans, written)
 
 
 def _make_folders(missing: list[Rule]) -> None:

@@ -14,6 +14,7 @@ from ..syscalls.seccomp_filter import compile_filter, worker_filter
 from . import baseline, guard_defaults, stand_ins
 from .plan import Plan
 from .programs import interpreters_of
+from .toolchain_grants import variables_of
 
 if TYPE_CHECKING:
     from ...wire.blueprint import Blueprint, CellPlan, Level, Masks, Program
@@ -150,7 +151,9 @@ def _with_interpreters(plan: Plan, programs: list[str]) -> list[str]:
 
 
 def _environment(plan: Plan) -> dict[str, str]:
-    environment = baseline.environment(plan.search_path) | loader_environment()
+    environment = (
+        baseline.environment(plan.search_path) | variables_of(plan.toolchains) | loader_environment()
+    )
     prefixes = (sys.prefix, sys.base_prefix)
     # A new interpreter would not find these by itself: the user's site folder, or what PYTHONPATH added.
     further = [

@@ -12,10 +12,13 @@ import attrs
 from ...errors import PolicyError
 from ...linux.pathnames import is_beneath, nearest, read_link, resolve
 from ...wire import layout
+from ..installed.finding import HostSoftware, Installation
+from ..installed.parts import Parts
 from ..language.model import Origin, Rule, Rules
 from . import baseline
 from .guards import Guards, compile_guards
 from .programs import find_program, helpers_of, interpreters_of
+from .toolchain_grants import AnchoredDenials, choose_toolchains, software_for, with_toolchains
 
 if TYPE_CHECKING:
     from ...wire.blueprint import BindMode, Role
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
 _SYSTEM = Origin("the system baseline")
 _INTERPRETER = Origin("the interpreter")
+_PROGRAMS = Origin("the baseline for programs")
 _KERNEL_PATHS = ("/proc", "/dev/pts", "/dev/fd", "/dev/mqueue")
 _NEVER_WHOLE = ("/", "/dev", "/sys", layout.SCRATCH)
 
@@ -62,10 +66,12 @@ class Grant:
 
     mode: BindMode
     origin: Origin
+    is_installed: bool = False  # a part of a toolchain, or one of a program's own files
 
     @property
     def is_from_policy(self) -> bool:
-        return self.origin not in (_SYSTEM, _INTERPRETER)
+        """Whether it holds the user's own files, which are guarded, rather than installed software."""
+        return self.origin not in (_SYSTEM, _INTERPRETER) and not self.is_installed
 
 
 @attrs.frozen(eq=False)
@@ -85,6 +91,8 @@ class Plan:
     guards: Guards
     search_path: tuple[str, ...]
     programs: Mapping[str, Origin]  # those that `subprocesses` lists
+    toolchains: tuple[Installation, ...]
+    software: HostSoftware
     protected: tuple[str, ...] = ()  # the policy's files, the sources and the virtual environment
     # For hints, which must fit the whole policy and its ceiling. `section` is a key of `Policy.sections`.
     section: str = ""
@@ -103,6 +111,11 @@ class Plan:
         return cast("Plan", self.memo[section])
 
     @property
+    def system_search_path(self) -> tuple[str, ...]:
+        """Where the host may look for a program to run itself: a toolchain's may be a shim."""
+        return _search_path(self.rules, self.interpreter, (), self.software)
+
+    @property
     def trees(self) -> list[tuple[str, bool]]:
         """The granted paths that `deny` and `read_only` apply to, each with whether it is writable."""
         own = ((path, grant) for path, grant in self.grants.items() if grant.is_from_policy)
@@ -116,7 +129,10 @@ def compile_plan(
     role: Role = "tools",
     staged: Staged | None = None,
     policy_files: Iterable[str] = (),
+    software: HostSoftware | None = None,
 ) -> Plan:
+    """`software` is from `software_for`, given all the sections of the policy."""
+    software = software or software_for([rules])
     paths = _Paths(rules)
     for path in baseline.system_paths():
         paths.grant(Rule(path, _SYSTEM), "read")
@@ -124,7 +140,13 @@ def compile_plan(
         paths.grant(Rule(path, _SYSTEM), "device")
     for path in interpreter.read:
         paths.grant(Rule(path, _INTERPRETER), "read")
-    libraries = list(paths.grants)
+    if rules.subprocesses or role == "commands":  # each grant costs every cell a mount or a rule
+        for parts in software.program_files:
+            paths.show(parts, _PROGRAMS)
+    toolchains = dict(choose_toolchains(rules, software))
+    for installation, origin in toolchains.items():
+        paths.show(installation.parts, origin)
+    libraries = [path for path, grant in paths.grants.items() if not grant.is_from_policy]
     for rule in rules.read:
         paths.grant(paths.checked(rule, "read"), "read")
     for rule in rules.write:
@@ -132,7 +154,7 @@ def compile_plan(
     workspaces = {
         paths.follow(paths.checked(rule, "workspaces").value): rule.origin for rule in rules.workspaces
     }
-    search_path = _search_path(rules, interpreter)
+    search_path = _search_path(rules, interpreter, toolchains, software)
     programs = _list_programs(rules, search_path, paths)
     if staged and staged.files:
         paths.hide_unstaged(staged.root, libraries)
@@ -150,6 +172,8 @@ def compile_plan(
         guards=guards,
         search_path=search_path,
         programs=programs,
+        toolchains=tuple(toolchains),
+        software=software,
         protected=tuple(later_run),
         section="" if role == "tools" else role,
     )
@@ -195,10 +219,12 @@ def _without_denied(staged: Staged, rules: Rules, guards: Guards) -> Staged:
     )
 
 
-def _search_path(rules: Rules, interpreter: Interpreter) -> tuple[str, ...]:
+def _search_path(
+    rules: Rules, interpreter: Interpreter, toolchains: Iterable[Installation], software: HostSoftware
+) -> tuple[str, ...]:
     if (chosen := dict(rules.env).get("PATH")) is not None:
         return tuple(chosen.split(":"))
-    return tuple(dict.fromkeys((os.path.dirname(interpreter.executable), *baseline.SYSTEM_PATH)))
+    return with_toolchains(os.path.dirname(interpreter.executable), toolchains, software)
 
 
 def _list_programs(rules: Rules, search_path: tuple[str, ...], paths: _Paths) -> dict[str, Origin]:
@@ -225,6 +251,7 @@ class _Paths:
         self.resolve = functools.partial(resolve, read_link=functools.cache(read_link))
         self.grants: dict[str, Grant] = {}
         self.links: dict[str, str] = {}
+        self._denials = AnchoredDenials(rules.deny)
         self._writable = {self.resolve(rule.value)[0] for rule in (*rules.write, *rules.workspaces)}
 
     def follow(self, path: str) -> str:
@@ -237,6 +264,12 @@ class _Paths:
         is_device = real.startswith("/dev/") and os.path.exists(real) and os.stat(real).st_rdev != 0
         if real not in self.grants or mode == "write":
             self.grants[real] = Grant("device" if is_device and mode == "write" else mode, rule.origin)
+
+    def show(self, parts: Parts, origin: Origin) -> None:
+        self.links.update(parts.links)
+        for path in parts.paths:
+            # Only a walk can enforce a `deny`, so a part that one is aimed at is granted like any folder.
+            self.grants.setdefault(path, Grant("read", origin, not any(self._denials.aimed_at(path))))
 
     def checked(self, rule: Rule, key: str) -> Rule:
         real, links = self.resolve(rule.value)

@@ -16,6 +16,7 @@ from ..language.hosts import allow_hint, canonical_host, find_destinations, form
 from ..language.model import Origin, Rule
 from . import hints
 from .host_code import host_code_at
+from .toolchain_hints import hint_for_file, hint_for_program
 
 
 @attrs.frozen
@@ -48,7 +49,8 @@ def explain_path(
     if refusal := _written_refusal(plan, access, real, grants):
         return refusal
     if not all(is_shown(plan, step, workspace) for step in detours):
-        return _explain_ungranted(plan, access, os.path.normpath(path), by_name)
+        is_toolchains = access == "read" and hint_for_file(plan, real)
+        return _explain_ungranted(plan, access, real if is_toolchains else os.path.normpath(path), by_name)
     holder = nearest(real, grants)
     if holder is None or grants[holder].mode == "staged":
         return _explain_ungranted(plan, access, real, by_name)
@@ -185,6 +187,8 @@ def _lifting_hint(plan: Plan, access: str, path: str) -> str:
 
 def _new_grant_hint(plan: Plan, access: str, path: str, by_name: bool, by_spelling: bool = False) -> str:
     """Word the hint for a path that lacks a grant. It proposes none that lifts a default protection."""
+    if access == "read" and (hint := hint_for_file(plan, path)):
+        return hint
     hint = _grant_hint(plan, access, path, by_name, by_spelling)
     if access == "write" and hints.is_rule(hint) and plan.guards.scope_at(path, False).verdict:
         return hints.GUARDED_NAME
@@ -202,7 +206,8 @@ def explain_exec(plan: Plan, program: str) -> Verdict:
     """Whether a worker can start `program`, a path or a name on the sandbox's PATH."""
     found = find_program(os.path.abspath(program) if "/" in program else program, plan.search_path)
     if not found:
-        return Verdict(False, f"there is no such program (PATH is {':'.join(plan.search_path)})")
+        reason = f"there is no such program (PATH is {':'.join(plan.search_path)})"
+        return Verdict(False, reason, None, hint_for_program(plan, program) or "")
     origin = plan.rules.origins.get("subprocesses")
     real = os.path.realpath(found[0])
     if plan.rules.subprocesses is not True and real not in plan.programs:

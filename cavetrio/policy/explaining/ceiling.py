@@ -13,6 +13,8 @@ import attrs
 from ...linux.pathnames import ancestors, lineage
 from ..compiling.baseline import SYSTEM_PATH
 from ..compiling.guards import compile_guards
+from ..compiling.toolchain_grants import AnchoredDenials, listed_toolchains
+from ..installed.finding import HostSoftware
 from ..language import hosts
 from ..language.globs import GlobNode, split_glob
 from ..language.loader import Policy
@@ -74,6 +76,7 @@ class _Comparison:
         self._real = functools.cache(os.path.realpath)
         self._staged = sorted(map(self._real, sources))
         self._protected = {*host_paths, *map(self._real, host_paths), *sources, *self._staged}
+        self._software = HostSoftware()
         # Most sections inherit their files unchanged, and those are the slow part.
         self._files = functools.cache(lambda rules, ceiling: list(self._compare_files(rules, ceiling)))
 
@@ -84,6 +87,7 @@ class _Comparison:
         yield from self._sources(rules, ceiling)
         yield from _network(rules, ceiling)
         yield from self._programs(rules, ceiling)
+        yield from self._toolchains(rules, ceiling)
         yield from (("syscalls", *widening) for widening in syscall_widenings(rules, ceiling))
         yield from _scalars(rules, ceiling)
 
@@ -205,6 +209,22 @@ class _Comparison:
                 yield "subprocesses", f"allows {program.value}", program.origin
             elif is_name and ours != theirs:
                 yield "subprocesses", f"allows {program.value} from another PATH", program.origin
+
+    def _toolchains(self, rules: Rules, ceiling: Rules) -> _Found:
+        if rules.toolchains == "auto":
+            if ceiling.toolchains != "auto":
+                yield "toolchains", "allows any toolchain", rules.origins.get("toolchains", Origin())
+        elif ceiling.toolchains != "auto":
+            for rule in rules.toolchains:
+                if rule not in ceiling.toolchains:
+                    yield "toolchains", f"allows {rule.value}", rule.origin
+        denials = AnchoredDenials(ceiling.deny)
+        for toolchain in listed_toolchains(rules) if ceiling.deny else ():
+            for path in (
+                p for each in self._software.installations(toolchain.value) for p in each.parts.paths
+            ):
+                for rule in self._dropped(denials.aimed_at(path), rules.deny, [Rule(path)]):
+                    yield "filesystem.deny", f"lacks {rule.value}", rule.origin
 
 
 def _files_alone(rules: Rules) -> Rules:

@@ -252,11 +252,11 @@ def _as_yaml(plan: Plan, changes: Changes, inside: Collection[str]) -> str:
     section: dict[str, Any] = {}
     for key, value in changes.items():
         if value is not True:
-            value = [_Bare(value) if key == "syscalls.allow" else value]
+            value = [_Bare(value) if key in ("syscalls.allow", "toolchains") else value]
             # Put in the place of a `[]`, a plain list would bring back all that is inherited.
             held = getattr(plan.rules, KEYS[key].field)
             if _must_replace(plan, key, key in inside):
-                value = {"only": [*map(entry_data, () if isinstance(held, bool) else held), *value]}
+                value = {"only": [*map(entry_data, held if isinstance(held, tuple) else ()), *value]}
         for name, nested in _nested(key, value).items():
             level = section if key in inside else top
             level[name] = level[name] | nested if name in level else nested

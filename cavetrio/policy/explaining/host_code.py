@@ -53,6 +53,7 @@ class HostCode:
         listed: tuple[tuple[Kind, Iterable[str]], ...] = (
             ("sources", [*plan.protected, *(staged.files if staged else ())]),
             ("programs", [*(programs - projects), *beside, *plan.programs]),
+            ("programs", [path for each in plan.toolchains for path in each.parts.paths]),
             ("system", [*_SYSTEM, *baseline.system_paths()]),
             ("python", python),
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from ..compiling.toolchain_grants import OUT_OF_REACH, listed_toolchains, software_for, why_untrusted
 from ..language.document import ListNode, is_blank
 from ..language.hosts import host_matches
 from ..language.keys import KEYS, RESTRICTIONS
@@ -33,6 +34,7 @@ def idle_rules(policy: Policy) -> Iterator[Finding]:
     warned = {origin for origin, _, _ in found if origin.line}
     yield from (finding for finding in _lifted_limits(policy) if finding[0] not in warned)
     yield from _unused_credentials(policy)
+    yield from _untrusted_toolchains(policy)
     for rules in policy.sections().values():
         for rule in rules.allow_syscalls:
             if (calls := calls_named(rule.name)) and all(call.standing != "off" for call in calls):
@@ -65,7 +67,7 @@ def _in_key(key: str, section: Section, inherited: Rules) -> Iterator[Finding]:
             yield node.origin, f"an empty `{key}` lifts none of the inherited rules", "remove it"
     elif is_blank(node):
         if held:
-            nothing = "[]" if KEYS[key].is_list else "{}"
+            nothing = "{}" if KEYS[key].kind in ("credentials", "variables") else "[]"
             message = f"`{key}` has nothing under it, so it keeps all that is inherited"
             yield node.origin, message, f"write {nothing} to allow nothing, or remove it"
     elif key in section.emptied | section.replacing:
@@ -91,9 +93,10 @@ def _limits_requests(entry: object) -> bool:
 def _covered(key: str, listed: tuple[Any, ...], inherited: Rules, after: Rules) -> list[Any]:
     """Those of the listed entries that add nothing to what is inherited."""
     field = KEYS[key].field
-    if isinstance(held := getattr(inherited, field), bool):
-        return []  # a list replaces true and false
-    before = attrs.evolve(Rules(), **{field: held})
+    if not isinstance(held := getattr(inherited, field), tuple):
+        return []  # a list replaces true, false and auto
+    kept: dict[str, Any] = {field: held}
+    before = Rules(**kept)
     if key == "filesystem.read":
         before = attrs.evolve(before, write=tuple(rule for rule in inherited.write if rule in after.write))
     added: dict[str, Any] = {field: (*held, *listed)}
@@ -121,6 +124,15 @@ def _lifts(other: Destination, entry: Destination) -> bool:
         return False
     is_covered = _covered("network.allow", (entry,), Rules(network=(other,)), Rules())
     return bool(is_covered) and not _covered("network.allow", (other,), Rules(network=(entry,)), Rules())
+
+
+def _untrusted_toolchains(policy: Policy) -> Iterator[Finding]:
+    sections = policy.sections().values()
+    software = software_for(sections)
+    for rule in dict.fromkeys(rule for rules in sections for rule in listed_toolchains(rules)):
+        for each in software.installations(rule.value):
+            if each.changeable_by:
+                yield rule.origin, f"a toolchain is left out: {why_untrusted(each)}", OUT_OF_REACH
 
 
 def _unused_credentials(policy: Policy) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ class Key:
 
     @property
     def is_collection(self) -> bool:
-        return self.is_list or self.kind in ("program", "credentials", "variables")
+        return self.is_list or self.kind in ("program", "toolchain", "credentials", "variables")
 
 
 KEYS = {
@@ -35,6 +35,7 @@ KEYS = {
     "credentials": Key("credentials", "credentials", "Secrets that the host supplies, by variable name."),
     "env": Key("env", "variables", "Environment variables, passed as written."),
     "subprocesses": Key("subprocesses", "program", "Whether programs may be started, or which ones."),
+    "toolchains": Key("toolchains", "toolchain", "The host's toolchains that may be used, or auto."),
     "side_effects": Key("side_effects", "boolean", "False refuses tools with effects and all writing."),
     "syscalls.allow": Key("allow_syscalls", "syscall", "System calls added to the default allowlist."),
     "syscalls.deny": Key("deny_syscalls", "syscall", "System calls taken off the allowlist."),

@@ -69,6 +69,34 @@ class Policy:
         ]
         return _merge(layers, self.files) if layers else self
 
+    def with_preset_toolchains_of(self, limit: Policy, reason: Origin) -> Policy:
+        """The policy with a preset's `toolchains: auto` cut down to what `limit` allows.
+
+        Nobody wrote that `auto`, so it gives way to a ceiling or a lock rather than being refused by one.
+        """
+        limits = limit.sections()
+
+        def cut(section: str, rules: Rules) -> Rules:
+            allowed = limits.get(section, limit.base).toolchains
+            if rules.toolchains != "auto" or allowed == "auto":
+                return rules
+            if rules.origins["toolchains"].file not in map(_preset_label, PRESETS):
+                return rules
+            return attrs.evolve(rules, toolchains=allowed, origins={**rules.origins, "toolchains": reason})
+
+        names = {*self.tools}
+        if self.base.toolchains == "auto":  # the limit may treat one tool apart
+            names |= {name for name in limit.tools if limit.tools[name].toolchains != limit.base.toolchains}
+        return attrs.evolve(
+            self,
+            base=cut("", self.base),
+            commands=cut("commands", self.commands),
+            sessions=cut("sessions", self.sessions),
+            tools=MappingProxyType(
+                {name: cut(f"tools.{name}", self.for_tool(name)) for name in sorted(names)}
+            ),
+        )
+
     def to_mapping(self, annotate: Annotate = lambda value, origin: value) -> dict[str, Any]:
         """Plain data that loads to an equal policy. `annotate` can pair each value with its origin."""
         data = section_data(self.base, None, annotate)
@@ -136,13 +164,17 @@ def _merge(layers: list[Layer], files: tuple[str, ...]) -> Policy:
 _preset_documents: dict[str, tuple[str, Node]] = {}
 
 
+def _preset_label(name: str) -> str:
+    return f"preset {name}"
+
+
 def _preset(name: str) -> tuple[str, Node]:
     """The preset's file and document. Its paths are resolved later, as they start at the current folder."""
     if name not in _preset_documents:
         package = Path(__file__).resolve().parents[2]
         in_wheel = package / "policies"
         file = (in_wheel if in_wheel.is_dir() else package.parent / "policies") / f"{name}.yaml"
-        node = document.from_bytes(file.read_bytes(), f"preset {name}", Problems())
+        node = document.from_bytes(file.read_bytes(), _preset_label(name), Problems())
         _preset_documents[name] = str(file), node
     return _preset_documents[name]
 

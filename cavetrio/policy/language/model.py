@@ -23,6 +23,11 @@ class Origin:
         return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
 
 
+# The origins of `toolchains` where a preset's `auto` has given way.
+BY_THE_CEILING = Origin("the ceiling")
+BY_AN_OLD_LOCK = Origin("a lock of version 1")
+
+
 @attrs.frozen
 class Rule:
     """A path, glob, module or program. Paths are absolute and normalised, with symlinks unresolved.
@@ -113,6 +118,7 @@ class Rules:
     credentials: tuple[Credential, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
     subprocesses: bool | tuple[Rule, ...] = False  # a program is a bare name or an absolute path
+    toolchains: Literal["auto"] | tuple[Rule, ...] = ()
     side_effects: bool = True
     allow_syscalls: tuple[SyscallRule, ...] = ()
     deny_syscalls: tuple[SyscallRule, ...] = ()

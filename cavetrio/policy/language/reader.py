@@ -9,10 +9,12 @@ from typing import Any
 import attrs
 
 from . import entries, values
-from .document import ListNode, MappingNode, Node, ScalarNode
+from .document import ListNode, MappingNode, Node, ScalarNode, is_blank
 from .keys import DOCUMENT_KEYS, KEYS, RESTRICTIONS, SECTION_KEYS, TOP_LEVEL_ONLY
 from .model import Credential, Origin, Rule, Rules
 from .problems import Mistake
+
+_ALSO_SCALARS = ("subprocesses", "toolchains", "side_effects")
 
 
 @attrs.define
@@ -26,7 +28,7 @@ class Section:
     # By dotted key:
     written: dict[str, Node] = attrs.Factory(dict)
     emptied: set[str] = attrs.Factory(set)  # written as `[]` or `{}`, which allows nothing
-    replacing: set[str] = attrs.Factory(set)  # written as `only`, true or false
+    replacing: set[str] = attrs.Factory(set)  # written as `only`, true, false or auto
 
     def apply(self, rules: Rules) -> Rules:
         changed: dict[str, Any] = {"origins": {**rules.origins, **self.origins}}
@@ -103,9 +105,7 @@ class Reader(entries.CollectionReader):
                         section.written[key] = value
                         if _is_empty(value) and _grants(key):
                             section.emptied.add(key)
-                        elif _only(value) or (
-                            key in ("subprocesses", "side_effects") and isinstance(value, ScalarNode)
-                        ):
+                        elif _only(value) or (key in _ALSO_SCALARS and _is_scalar(value)):
                             section.replacing.add(key)
         return section
 
@@ -117,10 +117,12 @@ class Reader(entries.CollectionReader):
             return self._variables(node, section)
         if kind == "credentials":
             return self._credentials(node)
+        if kind == "toolchain" and is_blank(node):
+            return lambda old: old
         section.origins[key] = node.origin
-        if kind == "program" and not isinstance(node, ScalarNode):
+        if kind in ("program", "toolchain") and not isinstance(node, ScalarNode):
             change = self._list_change(key, node)
-            return lambda old: change(() if isinstance(old, bool) else old)
+            return lambda old: change(old if isinstance(old, tuple) else ())
         if kind == "program" and values.as_boolean(node) is None:
             raise values.expected("true, false or a list of programs", node, "write true, false or [git, sh]")
         value = _SCALARS[kind](node)
@@ -152,6 +154,8 @@ class Reader(entries.CollectionReader):
                 path = values.pattern(node, self.folder, anywhere=False)
             case "module":
                 return Rule(values.module(node), node.origin)
+            case "toolchain":
+                return Rule(values.toolchain(node), node.origin)
             case "program":
                 path = values.program(node, self.folder)
             case _:
@@ -204,6 +208,10 @@ def _is_empty(node: Node) -> bool:
     )
 
 
+def _is_scalar(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not is_blank(node)
+
+
 def _only(node: Node) -> Node | None:
     """The value in `{only: ...}`."""
     is_only = isinstance(node, MappingNode) and [name.text for name, _ in node.entries] == ["only"]
@@ -213,6 +221,7 @@ def _only(node: Node) -> Node | None:
 _SCALARS: dict[str, Callable[[Node], object]] = {
     "boolean": values.boolean,
     "program": values.boolean,
+    "toolchain": values.every_toolchain,
     "duration": values.duration,
     "size": values.size,
     "count": values.count,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..installed.toolchains import TOOLCHAINS
 from .keys import KEYS, TOP_LEVEL_ONLY, Key
 from .loader import PRESETS
 from .values import BYTES, ISOLATION_LEVELS, MAX_COUNT, SECONDS
@@ -59,12 +60,14 @@ _CREDENTIAL = _any(
     {"const": False},
 )
 _VARIABLES = _named({"type": ["string", "number", "boolean"]}) | {"propertyNames": _NAMES}
+_TOOLCHAINS = _list({"enum": list(TOOLCHAINS)})
 _KINDS: dict[str, Schema] = {
     "destination": _any(_TEXT, _table(_DESTINATION, "host")),
     "syscall": _any(_TEXT, _table({"name": _TEXT, "args": _ARGUMENTS}, "name")),
     "credentials": _named(_CREDENTIAL) | {"propertyNames": _NAMES},
     "variables": _any(_VARIABLES, _table({"only": _VARIABLES}, "only")),
     "program": _any(_BOOLEAN, {"type": "array", "items": _TEXT}, _table({"only": _list(_TEXT)}, "only")),
+    "toolchain": _any({"const": "auto"}, _TOOLCHAINS, _table({"only": _TOOLCHAINS}, "only")),
     "boolean": _BOOLEAN,
     "duration": _any(_quantity(list(SECONDS), "30s"), {"type": "number", "exclusiveMinimum": 0}),
     "size": _quantity(list(BYTES), "512MiB"),

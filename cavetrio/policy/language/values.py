@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from ..installed.toolchains import OTHER_NAMES, TOOLCHAINS
 from .document import ListNode, MappingNode, Node, ScalarNode, is_blank
 from .globs import check_glob
 from .hosts import Unbounded
@@ -93,6 +94,23 @@ def choice(node: Node, options: tuple[str, ...]) -> str:
     if (word := text(node, f"one of {listed}")) not in options:
         raise expected(f"one of {listed}", node, f"write {closest(word, options) or options[0]}")
     return word
+
+
+def toolchain(node: Node) -> str:
+    if (name := text(node, "a toolchain's name")) in TOOLCHAINS:
+        return name
+    if name == "auto":
+        raise Mistake(node.origin, "`auto` is not an entry of a list", "write `toolchains: auto`")
+    meant = closest(name, (*TOOLCHAINS, *OTHER_NAMES))
+    known = f"the toolchains are {', '.join(TOOLCHAINS)}; grant any other with filesystem.read"
+    suggestion = f"did you mean `{OTHER_NAMES.get(meant, meant)}`?" if meant else known
+    raise Mistake(node.origin, f"unknown toolchain {describe(node)}", suggestion)
+
+
+def every_toolchain(node: Node) -> str:
+    if not isinstance(node, ScalarNode) or node.text != "auto":
+        raise expected("auto or a list of toolchains", node, "write auto, [rustup, nvm], or [] for none")
+    return node.text
 
 
 def integer(node: Node, lowest: int, highest: int) -> int:

@@ -6,6 +6,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 Deed = Literal["read", "write", "make folder", "fill folder", "use database", "remove", None]
@@ -39,6 +40,14 @@ _WRITING = re.compile(
     r"""|^(\S*/)?tee:|(, ?|open\(|mode ?= ?)['"]([wax][bt+]*(:\w*)?|r[bt]?\+[bt]?)['"]|o_(wronly|rdwr)"""
 )
 _READING = re.compile(r"(?<![a-z])(read(?!-only)|execute|listdir|scandir)")
+_NO_COMMAND = re.compile(r"(?m) ([\w.+-]{1,100}): (?:command )?not found$")
+_CHANGE_OF_FOLDER = re.compile(r"""\bcd\s+['"]?([^\s'";&|()<>`]+)""")
+_MOST_FOLDERS = 4
+_IN_ETC = re.compile(r"(?<![\w./-])/etc(?:/[\w.+@-]*[\w+])+")
+_FAILING = re.compile(
+    r"(?i)\b(can(no|')t|could( no|n')t|unable to|failed to) (open|read|find|load|locate|access|stat)"
+    r"|not (found|exist)|no such|missing|permission denied"
+)
 _STRING = re.compile(r"""(?P<mode>(['"])[rwaxbt+]{1,3}(:\w*)?\2)|(['"]).*?\4""")
 
 
@@ -79,7 +88,26 @@ def complaints_in(lines: list[str], start: str, command: str) -> Iterator[Compla
                 deed = "write"
             else:
                 deed = _deed_in(line.replace(name, "")) or ("read" if _SHELL.match(line) else None)
+                name = _FROM_A_GLOB_ON.sub("", name)  # a shell leaves a pattern that matches nothing as it is
             yield Complaint(number, os.path.join(start, name), deed)
+
+
+def settings_in(lines: list[str]) -> Iterator[Complaint]:
+    """The paths in /etc that lines about a failure name. Programs word those in too many ways to list."""
+    for line in lines:
+        if "/etc/" in line and _FAILING.search(line) and _deed_in(_IN_ETC.sub("", line)) in (None, "read"):
+            yield from (Complaint(errno.ENOENT, path, "read") for path in _IN_ETC.findall(line))
+
+
+def folders_entered(command: str, start: str) -> list[str]:
+    """Where the first few `cd`s of a command may lead, each from `start` or from the one before."""
+    names = _CHANGE_OF_FOLDER.findall(command)[:_MOST_FOLDERS]
+    return [*(os.path.join(start, name) for name in names), *accumulate(names, os.path.join, initial=start)]
+
+
+def missing_commands(text: str) -> list[str]:
+    """The names that a shell says it did not find on PATH."""
+    return _NO_COMMAND.findall(text)
 
 
 def is_database(path: str) -> bool:

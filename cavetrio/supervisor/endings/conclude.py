@@ -59,10 +59,14 @@ def conclude(run: Run, outcome: Outcome, files: dict[str, bytes] | None = None) 
     paths = parts.pop("paths", [])
     has_failed = error or parts.get("exit_code")
     named = {os.path.basename(each.target) for each in transcript.denials}  # the guard knows the true path
+    printed = denials.complaints_of(request, stdout, stderr)
+    for denial in denials.from_environments(request):
+        transcript.deny(*denial)
+        named.add("python")
     for denial in (
-        denials.from_failure(request, error, paths, stderr)
+        denials.from_failure(request, error, paths, printed)
         if has_failed
-        else denials.from_success(request, stderr)
+        else denials.from_success(request, printed)
     ):
         if os.path.basename(denial[1]) not in named:
             transcript.deny(*denial)

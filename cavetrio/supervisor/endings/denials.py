@@ -22,9 +22,11 @@ import attrs
 
 from ...errors import CallRefused, SandboxError, ToolFailed
 from ...linux.pathnames import is_beneath
+from ...policy.compiling.guards import is_default_secret
 from ...policy.compiling.plan import Grant, Plan
 from ...policy.explaining import hints
 from ...policy.explaining.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
+from ...policy.explaining.toolchain_hints import hint_for_program
 from ...policy.language.model import Origin
 from ...workspace import place
 from ..request import FileOperation, Request
@@ -35,18 +37,26 @@ from .complaints import (
     complaints_in,
     databases_in,
     deed_in_traceback,
+    folders_entered,
     is_database,
+    missing_commands,
+    settings_in,
     sqlite_has_failed,
 )
+from .virtual_environments import environments_in
 
 Denied = tuple[str, str, str]  # a kind, a target and a hint
 
 _DEEPER = (
     "make the folder in the workspace or, if it holds only output, list its whole path in filesystem.write"
 )
+_IF_THERE = "  # if the host has it"
+_A_SECRET = "this shows a secret; or else pass just the settings that are needed, in env"
+_ELSEWHERE = "it is hidden as a secret. To show it, list its full path in filesystem.read."
 _NO_REPOSITORY = b"not a git repository"
 _COMPLAINT = re.compile(rb"(?i)permission denied|read-only file|resource busy|" + _NO_REPOSITORY)
 _DEEDS: dict[str, Deed] = {"write": "write", "mkdir": "make folder", "move": "remove", "remove": "remove"}
+_PYTHON_ALONE = re.compile(r'\["([^"]+)/bin/python[^"/]*"\]')
 _TAIL = 8192  # of a text, the part that is searched
 _MOST_PATHS = 16
 _REMEMBERED = 256
@@ -75,11 +85,8 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
 def from_guard(request: Request, kind: str, path: str, hint: str | None) -> Denied:
     from ...workspace.guards import explain_refusal
 
-    return (
-        kind,
-        path,
-        hint or explain_refusal(_plan_with_repository(request), kind, path, request.workspace.host_path),
-    )
+    hint = hint or explain_refusal(_plan_with_repository(request), kind, path, request.workspace.host_path)
+    return _with_caution((kind, path, hint))
 
 
 def _plan_with_repository(request: Request) -> Plan:
@@ -101,13 +108,67 @@ def from_file_operation(request: FileOperation, number: int) -> list[Denied]:
     return [denied for complaint in complaints if (denied := _judge(request, complaint, ""))]
 
 
+def complaints_of(request: Request, stdout: bytes, stderr: bytes) -> bytes:
+    """The output that holds a request's error messages."""
+    is_merged = stdout and any("2>&1" in each or "|&" in each for each in request.clues(_TAIL).arguments)
+    return stdout[-_TAIL:] + b"\n" + stderr[-_TAIL:] if is_merged else stderr
+
+
 def from_success(request: Request, stderr: bytes) -> Iterator[Denied]:
     """A program may complain of a guarded file, and go on to succeed without it."""
     if stderr and (request.workspace.host_path or request.plan.trees) and _COMPLAINT.search(stderr[-_TAIL:]):
         guards = request.plan.guards
         for denied in from_failure(request, None, (), stderr):
-            if denied[1].endswith(".git") or guards.verdict(denied[1]):
+            if denied[1].endswith(".git") or guards.verdict(os.path.join("/", denied[1])):
                 yield denied
+    if b"not found" in stderr[-_TAIL:]:  # as in a pipeline
+        yield from _missing_programs(request, missing_commands(os.fsdecode(stderr[-_TAIL:])))
+
+
+def from_environments(request: Request) -> Iterator[Denied]:
+    """The virtual environments that a command may have used, and whose interpreter it cannot read."""
+    workspace = request.workspace.host_path
+    if not (workspace or request.plan.rules.read or request.plan.rules.write):
+        return
+    cwd, arguments, _ = request.clues(_TAIL)
+    search_path = request.env.get("PATH") or dict(request.plan.rules.env).get("PATH", "")
+    command = f"{' '.join(arguments)[-_TAIL:]} {search_path[:_TAIL]}:" if arguments else ""
+    for folder in environments_in(command, os.path.join(request.workspace.directory, cwd)):
+        mark, python = f"{folder}/pyvenv.cfg", f"{folder}/bin/python"
+        is_one = _POSSIBLE_PATH.fullmatch(mark) and os.path.isfile(mark)
+        if not is_one or not explain_path(request.plan, "read", mark, workspace).allowed:
+            continue
+        unseen = first_unseen(request.plan, python, workspace)
+        if unseen and (denied := _judge(request, Complaint(errno.ENOENT, unseen, "read"), "")):
+            hint = _PYTHON_ALONE.sub(r'["\1/bin", "\1/lib"]', denied[2])
+            yield (
+                "read",
+                python,
+                _with_remark(hint, "for the Python that this virtual environment was made from"),
+            )
+
+
+def _with_remark(hint: str, remark: str) -> str:
+    """Add a YAML comment to a rule. Advice stays as it is."""
+    if not hints.is_rule(hint):
+        return hint
+    return f"{hint}, {remark}" if hint.endswith(_IF_THERE) else f"{hint}  # {remark}"
+
+
+def _with_caution(denied: Denied) -> Denied:
+    """Say so, if the rule that a hint proposes may show a secret."""
+    kind, path, hint = denied
+    if kind == "read" and is_default_secret(path):
+        return kind, path, _with_remark(hint, _A_SECRET)
+    if kind == "read" and is_beneath(path, "/etc"):
+        return kind, path, _with_remark(hint, "unless it holds a password")
+    return denied
+
+
+def _missing_programs(request: Request, names: Iterable[str]) -> Iterator[Denied]:
+    for name in list(dict.fromkeys(names))[-_MOST_PATHS:]:
+        if _POSSIBLE_PATH.fullmatch(f"/{name}") and (hint := hint_for_program(request.plan, name)):
+            yield "exec", name, hint
 
 
 def from_failure(
@@ -127,6 +188,8 @@ def from_failure(
         complaints += complaints_in(code, start, command)
     printed = os.fsdecode(stderr[-_TAIL:])
     complaints += complaints_in(printed.splitlines(), start, command)
+    named = {os.path.normpath(each.path) for each in complaints}
+    complaints += (each for each in settings_in(printed.splitlines()) if each.path not in named)
     if sqlite_has_failed(report := f"{traceback[-_TAIL:]}\n{printed}"):
         texts = [text, *arguments, *command.split(), report]
         databases = databases_in(texts, start) or filter(is_database, request.plan.grants)
@@ -137,9 +200,31 @@ def from_failure(
 
         if refusal := repository_refusal(_plan_with_repository(request), workspace):
             yield "read", *refusal
+    absent = (os.path.split(each.path) for each in complaints if each.number == errno.ENOENT)
+    bare = (name for folder, name in absent if os.path.normpath(folder) == os.path.normpath(start))
+    yield from _missing_programs(request, [*missing_commands(printed), *bare])
     for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
-        if denied := _judge(request, complaint, command):
-            yield denied
+        if denied := _hidden_elsewhere(request, complaint, start, command) or _judge(
+            request, complaint, command
+        ):
+            yield _with_caution(denied)
+
+
+def _hidden_elsewhere(request: Request, complaint: Complaint, start: str, command: str) -> Denied | None:
+    """The denial of a secret that was named from another folder than the one in which the command started."""
+    number, path, deed = complaint
+    if number != errno.EACCES or deed not in (None, "read") or not _POSSIBLE_PATH.fullmatch(path):
+        return None
+    workspace, name = request.workspace.host_path, os.path.relpath(path, start)
+    if not workspace or not path.startswith(start) or not is_default_secret(name):
+        return None
+    for folder in (start, *folders_entered(command, start)):
+        meant = os.path.normpath(os.path.join(folder, name))
+        if not _POSSIBLE_PATH.fullmatch(meant) or first_unseen(request.plan, meant, workspace):
+            return None
+        if os.path.lexists(meant):
+            return _judge(request, Complaint(number, meant, deed), command)
+    return "read", name, _ELSEWHERE
 
 
 def _judge(request: Request, complaint: Complaint, command: str) -> Denied | None:
@@ -169,7 +254,11 @@ def _judge_unseen(plan: Plan, complaint: Complaint, unseen: str, command: str) -
         return "write", path, explain_unseen(plan, "write", f"{unseen}/file").hint
     if deed in (None, "read", "use database"):
         hint = explain_unseen(plan, "read", unseen).hint
-        return "read", path, hint + "  # if the host has it" * hints.is_rule(hint)
+        return (
+            "read",
+            path,
+            hint + _IF_THERE * (hints.is_rule(hint) and "filesystem: " in hint),
+        )
     if deed == "make folder" and number == errno.EROFS:
         # `mkdir -p` stops at the first folder that the sandbox lacks, which may be as wide as /home.
         if not (wanted := re.search(rf"""{re.escape(path)}(/[^\s'";&|]+|(?=[\s'";&|]|$))""", command)):

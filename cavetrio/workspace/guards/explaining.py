@@ -44,7 +44,7 @@ def explain_on_disk(
     is_guarded = scope.verdict is not None and tree is not None and (access == "read" or trees[tree])
     if not verdict.allowed and not (is_guarded and verdict.origin == scope.verdict[1].origin):  # type: ignore[index]
         return verdict
-    with closing(Index(plan.guards, Trees(trees), plan.search_path, Calls())) as index:
+    with closing(Index(plan.guards, Trees(trees), plan.system_search_path, Calls())) as index:
         index.catch_up(between_calls=True)
         while index.search_history(between_calls=True):
             index.catch_up()

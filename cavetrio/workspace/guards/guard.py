@@ -90,7 +90,7 @@ def hold_guard(plan: Plan, folders: Iterable[str]) -> Guard:
 
 
 def _hold(trees: Trees, plan: Plan, base: Guard | None) -> Guard:
-    key = plan.guards, frozenset(trees.writable.items()), trees.skipped, plan.search_path
+    key = plan.guards, frozenset(trees.writable.items()), trees.skipped, plan.system_search_path
     if key not in _shared:
         _shared[key] = Guard(key, plan, trees, base)
     _shared[key].holders += 1
@@ -109,7 +109,7 @@ class Guard(Calls):
         self.adoptions = 0  # a worker that has waited since an earlier one may hold a file that is now masked
         self.masks = no_masks()
         self._key = key
-        self._index = Index(plan.guards, trees, plan.search_path, self)
+        self._index = Index(plan.guards, trees, plan.system_search_path, self)
         self._base = base
         self._dependants: list[Guard] = []
         self._parts: tuple[Masks | None, Masks | None] = None, None  # what `masks` was made of
