@@ -9,6 +9,7 @@ from itertools import takewhile
 from ...errors import PolicyError
 from ...linux.pathnames import is_beneath
 from ..installed.finding import HostSoftware, Installation
+from ..installed.parts import expand
 from ..installed.toolchains import TOOLCHAINS
 from ..language.globs import Glob, split_glob
 from ..language.model import BY_THE_CEILING, Origin, Rule, Rules
@@ -94,9 +95,10 @@ def with_toolchains(own: str, toolchains: Iterable[Installation], software: Host
             (last if each.layout.is_fallback else first).extend(each.programs)
     order = {folder: place for place, folder in enumerate(software.host_path)} if first else {}
     first.sort(key=lambda folder: order.get(folder, len(order)))
-    return tuple(
-        dict.fromkeys((own, *(each for each in first if each not in SYSTEM_PATH), *SYSTEM_PATH, *last))
-    )
+    first = [folder for folder in first if folder not in SYSTEM_PATH]
+    # The system's Python lies among the system's programs, which must not shadow a toolchain's.
+    ahead = [folder for folder in first if not any(expand(folder, "python*"))] if own in SYSTEM_PATH else []
+    return tuple(dict.fromkeys((*ahead, own, *first, *SYSTEM_PATH, *last)))
 
 
 def variables_of(toolchains: Iterable[Installation]) -> dict[str, str]:

@@ -49,8 +49,12 @@ def explain_path(
     if refusal := _written_refusal(plan, access, real, grants):
         return refusal
     if not all(is_shown(plan, step, workspace) for step in detours):
-        is_toolchains = access == "read" and hint_for_file(plan, real)
-        return _explain_ungranted(plan, access, real if is_toolchains else os.path.normpath(path), by_name)
+        # The way may be granted, and a symlink at its end lead to what is not.
+        beyond = first_unseen(plan, path, workspace) if access == "read" else None
+        is_by_link = beyond and is_shown(plan, os.path.normpath(path), workspace)
+        return _explain_ungranted(
+            plan, access, beyond if beyond and is_by_link else os.path.normpath(path), by_name
+        )
     holder = nearest(real, grants)
     if holder is None or grants[holder].mode == "staged":
         return _explain_ungranted(plan, access, real, by_name)

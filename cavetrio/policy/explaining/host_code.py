@@ -15,6 +15,7 @@ from ..compiling.plan import Plan
 Kind = Literal["python", "node", "rust", "system", "home", "programs", "sources"]
 
 _SYSTEM = ("/etc", "/usr", "/boot", "/nix", "/snap", "/run/systemd", "/var/lib/dpkg", "/var/spool/cron")
+_PACKAGE_LISTS = ("/var/lib/apt", "/var/cache/apt")
 _PROJECTS_IN_SYSTEM = "/usr/src"  # where containers keep the application
 _BESIDE_PROGRAMS = ("lib", "lib64", "libexec")  # what the programs of a `bin` folder load
 _MODULE_ENDINGS = (".py", ".pyc", ".pth", ".so")
@@ -54,7 +55,8 @@ class HostCode:
             ("sources", [*plan.protected, *(staged.files if staged else ())]),
             ("programs", [*(programs - projects), *beside, *plan.programs]),
             ("programs", [path for each in plan.toolchains for path in each.parts.paths]),
-            ("system", [*_SYSTEM, *baseline.system_paths()]),
+            ("system", [*_SYSTEM, *_PACKAGE_LISTS, *baseline.system_paths()]),
+            ("system", [path for parts in plan.software.program_files for path in parts.paths]),
             ("python", python),
         )
         self._trees = {path: kind for kind, paths in listed for path in _spellings(paths)}

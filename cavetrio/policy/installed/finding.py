@@ -6,8 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-
-import attrs
+from typing import NamedTuple
 
 from ...linux.pathnames import is_beneath, nearest, read_link, resolve
 from .parts import Parts, expand, find_parts, read_start
@@ -18,8 +17,7 @@ _MOST_ALIASES = 4  # nvm's default may be `lts/*`, which names `lts/iron`, which
 _LONGEST_VERSION = 100
 
 
-@attrs.frozen
-class Installation:
+class Installation(NamedTuple):
     """One folder of a toolchain, as the host has it. Paths are real."""
 
     name: str

@@ -6,8 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-
-import attrs
+from typing import NamedTuple
 
 from ...linux.pathnames import ancestors, nearest, read_link
 
@@ -18,10 +17,10 @@ _MAVEN_LOGIN = (
     rb"|<httpHeaders|://[^/\s<]*@|://[^\s<]*(\?|\w{20})|\0"
 )
 _MAVEN_PRIVATE_SECTION = rb"<(server|proxy|properties)\b"
+_INI_LOGIN = rb"(?i)(pass|pw|secret|token|key|licen[cs]e|auth)[\w.]*\s*=|://[^/\s]*@|\0"
 
 
-@attrs.frozen
-class Parts:
+class Parts(NamedTuple):
     """Real paths to show, and the symlinks among them with their targets. A symlink grants nothing."""
 
     paths: tuple[str, ...] = ()
@@ -79,9 +78,14 @@ def read_start(path: str, most: int) -> bytes | None:
 
 
 def _has_no_login(path: str) -> bool:
-    """Only Maven's settings are looked into: every installation has them, and most are as they came."""
-    data = read_start(path, _LARGEST_SETTINGS) if path.endswith("/settings.xml") else None
-    if data is None or len(data) == _LARGEST_SETTINGS or re.search(_MAVEN_LOGIN, data):
+    """Only Maven's and PHP's settings are looked into: they are needed, and most are as they came."""
+    if not path.endswith(("/settings.xml", ".ini")):
         return False
+    if read_link(path) is not None:
+        return True  # it grants nothing
+    if (data := read_start(path, _LARGEST_SETTINGS)) is None or len(data) == _LARGEST_SETTINGS:
+        return False
+    if path.endswith(".ini"):
+        return not re.search(_INI_LOGIN, data)
     in_force = b"".join(piece.partition(b"<!--")[0] for piece in data.split(b"-->"))
-    return not re.search(_MAVEN_PRIVATE_SECTION, in_force)
+    return not (re.search(_MAVEN_LOGIN, data) or re.search(_MAVEN_PRIVATE_SECTION, in_force))

@@ -37,8 +37,16 @@ _PUBLIC = {
     "/usr": ["games", "*-linux-gnu", "*-linux-gnueabihf", "*-w64-mingw32"],  # cross-compilers' libraries
     "/opt": ["google/chrome", "microsoft/msedge"],
 }
-_PRIVATE = {"/etc": ["maven/*settings*"]}  # with its backups, and the master password
+_PRIVATE = {
+    "/etc": [
+        "maven/settings*",  # with its backups, and the master password
+        "php/*/mods-available/*",
+        "php/*/cli/conf.d/*",
+        "libreoffice/registry/*ldap.xcd",
+        "firefox-esr/policies*",
+    ]
+}
 
 
-def find_program_files() -> list[Parts]:
-    return [find_parts(folder, public, _PRIVATE.get(folder, ())) for folder, public in _PUBLIC.items()]
+def find_program_files(root: str = "") -> list[Parts]:
+    return [find_parts(root + folder, public, _PRIVATE.get(folder, ())) for folder, public in _PUBLIC.items()]

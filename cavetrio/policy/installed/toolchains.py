@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import attrs
+from typing import NamedTuple
 
 
-@attrs.frozen
-class Layout:
+class Layout(NamedTuple):
     """One folder of a toolchain. Patterns start at that folder, and each name in them may have one `*`."""
 
     # Where it may be: a path, which may start with `~` or `$VARIABLE`; or `which:PROGRAM/..`, which starts at
@@ -39,7 +38,7 @@ _CONDA_HOMES = (
     *("~/micromamba", "~/.local/share/mamba", "~/.conda", "/opt/conda"),
 )
 _JDK_LOGINS = ("conf/management/jmxremote.password", "jre/lib/management/jmxremote.password")
-_MAVEN_LOGINS = ("conf/*settings*",)
+_MAVEN_LOGINS = ("conf/settings*",)
 _GRADLE_LOGINS = ("gradle.properties", "init.d/*.gradle", "init.d/*.kts")
 
 

@@ -21,6 +21,8 @@ _PHRASES = {os.strerror(number).lower(): number for number in REFUSALS} | {
     _NO_FOLDER: errno.ENOENT,
     "filenotfounderror: ": errno.ENOENT,
     "permissionerror: ": errno.EACCES,
+    "nosuchfileexception: ": errno.ENOENT,  # Java
+    "accessdeniedexception: ": errno.EACCES,
 }
 _SQLITE = re.compile(r"unable to open database file|attempt to write a readonly database")
 _DATABASE_ENDINGS = (".db", ".db3", ".sqlite", ".sqlite3", ".duckdb")

@@ -62,7 +62,7 @@ def conclude(run: Run, outcome: Outcome, files: dict[str, bytes] | None = None) 
     printed = denials.complaints_of(request, stdout, stderr)
     for denial in denials.from_environments(request):
         transcript.deny(*denial)
-        named.add("python")
+        named.add(os.path.basename(denial[1]))
     for denial in (
         denials.from_failure(request, error, paths, printed)
         if has_failed

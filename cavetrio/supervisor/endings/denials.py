@@ -29,7 +29,7 @@ from ...policy.explaining.access import Verdict, explain_path, explain_unseen, f
 from ...policy.explaining.toolchain_hints import hint_for_program
 from ...policy.language.model import Origin
 from ...workspace import place
-from ..request import FileOperation, Request
+from ..request import Command, FileOperation, Request, ShellLine
 from .complaints import (
     REFUSALS,
     Complaint,
@@ -128,11 +128,12 @@ def from_success(request: Request, stderr: bytes) -> Iterator[Denied]:
 def from_environments(request: Request) -> Iterator[Denied]:
     """The virtual environments that a command may have used, and whose interpreter it cannot read."""
     workspace = request.workspace.host_path
-    if not (workspace or request.plan.rules.read or request.plan.rules.write):
+    sees_the_host = workspace or request.plan.rules.read or request.plan.rules.write
+    if not (sees_the_host and isinstance(request, Command | ShellLine)):
         return
     cwd, arguments, _ = request.clues(_TAIL)
     search_path = request.env.get("PATH") or dict(request.plan.rules.env).get("PATH", "")
-    command = f"{' '.join(arguments)[-_TAIL:]} {search_path[:_TAIL]}:" if arguments else ""
+    command = f"{' '.join(arguments)[-_TAIL:]} {search_path[:_TAIL]}:"
     for folder in environments_in(command, os.path.join(request.workspace.directory, cwd)):
         mark, python = f"{folder}/pyvenv.cfg", f"{folder}/bin/python"
         is_one = _POSSIBLE_PATH.fullmatch(mark) and os.path.isfile(mark)
@@ -160,7 +161,7 @@ def _with_caution(denied: Denied) -> Denied:
     kind, path, hint = denied
     if kind == "read" and is_default_secret(path):
         return kind, path, _with_remark(hint, _A_SECRET)
-    if kind == "read" and is_beneath(path, "/etc"):
+    if kind == "read" and '"/etc/' in hint:
         return kind, path, _with_remark(hint, "unless it holds a password")
     return denied
 
@@ -200,14 +201,20 @@ def from_failure(
 
         if refusal := repository_refusal(_plan_with_repository(request), workspace):
             yield "read", *refusal
-    absent = (os.path.split(each.path) for each in complaints if each.number == errno.ENOENT)
-    bare = (name for folder, name in absent if os.path.normpath(folder) == os.path.normpath(start))
-    yield from _missing_programs(request, [*missing_commands(printed), *bare])
+    yield from _missing_programs(request, [*missing_commands(printed), *_bare_names(complaints, start)])
     for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
-        if denied := _hidden_elsewhere(request, complaint, start, command) or _judge(
-            request, complaint, command
-        ):
+        hidden = _hidden_elsewhere(request, complaint, start, command)
+        if denied := hidden or _judge(request, complaint, command):
             yield _with_caution(denied)
+
+
+def _bare_names(complaints: Iterable[Complaint], start: str) -> Iterator[str]:
+    """The missing names that had no folder, and so may have been looked up on PATH."""
+    for number, path, _ in complaints:
+        folder, name = os.path.split(path)
+        # At the landlock level, a temporary workspace has another path than `start`.
+        if number == errno.ENOENT and (folder == os.path.normpath(start) or is_scratch(folder)):
+            yield name
 
 
 def _hidden_elsewhere(request: Request, complaint: Complaint, start: str, command: str) -> Denied | None:
