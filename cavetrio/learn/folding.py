@@ -70,7 +70,13 @@ def fold_grants(needs: Collection[Need], rules: Rules, ceiling: Plan, workspace:
     def may_widen_to(folder: str) -> bool:
         return may_grant("write")(folder) and not host_code_at(ceiling, folder)
 
-    wanted = [need for need in unmet(needs, (), ()) if may_grant(need.access)(need.path)]
+    def is_installed(path: str) -> bool:
+        """Whether it comes with `toolchains` or `subprocesses`, so that no grant of the ceiling covers it."""
+        holder = nearest(resolve(path, links_of)[0], ceiling.grants)
+        return holder is not None and ceiling.grants[holder].is_installed
+
+    allowed = (need for need in unmet(needs, (), ()) if may_grant(need.access)(need.path))
+    wanted = [need for need in allowed if not is_installed(need.path)]
     write = _fold(real("write", "from", "to"), may_widen_to)
     write = _join_moves(write, real("from"), real("to"), ceiling)
     read = {path for path in real("read") if not nearest(path, write)}

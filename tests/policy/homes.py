@@ -88,8 +88,8 @@ def write_programs(folder, names):
 def move_home(monkeypatch, home):
     """Make `home` the host's, with nothing that leads to the machine's own toolchains."""
     home.mkdir(exist_ok=True)
-    for layout in (layout for layouts in TOOLCHAINS.values() for layout in layouts):
-        for place in (place for place in layout.places if place.startswith("$")):
+    for location in (location for locations in TOOLCHAINS.values() for location in locations):
+        for place in (place for place in location.places if place.startswith("$")):
             monkeypatch.delenv(place[1:].partition("/")[0], raising=False)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("PATH", "/usr/bin:/bin")

@@ -46,7 +46,9 @@ def _unavailable(rule: Rule, found: list[Installation]) -> PolicyError:
     if found:
         fault, hint = f"but {why_untrusted(found[0])}", OUT_OF_REACH
     else:
-        places = (place for layout in TOOLCHAINS[rule.value] for place in layout.places if "*" not in place)
+        places = (
+            place for location in TOOLCHAINS[rule.value] for place in location.places if "*" not in place
+        )
         looked = dict.fromkeys("PATH" if place.startswith("which:") else place for place in places)
         fault = "which this host does not have"
         hint = f"Install it, or write `toolchains: auto`. It is looked for by {', '.join(looked)}."
@@ -91,8 +93,8 @@ def with_toolchains(own: str, toolchains: Iterable[Installation], software: Host
     last: list[str] = []
     for each in toolchains:
         # The system's own toolchains are on PATH already, and must not come before the user's.
-        if not each.folder.startswith(("/usr/lib/", "/usr/share/")) or each.layout.variable:
-            (last if each.layout.is_fallback else first).extend(each.programs)
+        if not each.folder.startswith(("/usr/lib/", "/usr/share/")) or each.location.variable:
+            (last if each.location.is_fallback else first).extend(each.programs)
     order = {folder: place for place, folder in enumerate(software.host_path)} if first else {}
     first.sort(key=lambda folder: order.get(folder, len(order)))
     first = [folder for folder in first if folder not in SYSTEM_PATH]
@@ -102,4 +104,4 @@ def with_toolchains(own: str, toolchains: Iterable[Installation], software: Host
 
 
 def variables_of(toolchains: Iterable[Installation]) -> dict[str, str]:
-    return {each.layout.variable: each.folder for each in toolchains if each.layout.variable}
+    return {each.location.variable: each.folder for each in toolchains if each.location.variable}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...linux.pathnames import is_beneath, nearest, read_link, resolve
 from .parts import Parts, expand, find_parts, read_start
 from .program_files import find_program_files
-from .toolchains import TOOLCHAINS, Layout
+from .toolchains import TOOLCHAINS, Location
 
 _MOST_ALIASES = 4  # nvm's default may be `lts/*`, which names `lts/iron`, which names a version
 _LONGEST_VERSION = 100
@@ -21,7 +21,7 @@ class Installation(NamedTuple):
     """One folder of a toolchain, as the host has it. Paths are real."""
 
     name: str
-    layout: Layout
+    location: Location
     folder: str
     parts: Parts  # with the symlinks that lead to the folder
     programs: tuple[str, ...]
@@ -54,30 +54,30 @@ class HostSoftware:
     def installations(self, name: str) -> list[Installation]:
         """A toolchain's folders, also those that calls can change."""
         if name not in self._found:
-            self._found[name] = [each for layout in TOOLCHAINS[name] for each in self._find(name, layout)]
+            self._found[name] = [each for location in TOOLCHAINS[name] for each in self._find(name, location)]
         return self._found[name]
 
-    def _find(self, name: str, layout: Layout) -> Iterator[Installation]:
-        for path in (path for place in layout.places for path in self._paths_for(place)):
+    def _find(self, name: str, location: Location) -> Iterator[Installation]:
+        for path in (path for place in location.places for path in self._paths_for(place)):
             if not os.access(path, os.X_OK):
                 continue
             folder, links = self._resolve(path)
-            if not any(expand(folder, layout.marker)):
+            if not any(expand(folder, location.marker)):
                 continue
-            if "" in layout.public and is_beneath(self._resolve(os.path.expanduser("~"))[0], folder):
+            if "" in location.public and is_beneath(self._resolve(os.path.expanduser("~"))[0], folder):
                 continue  # it was unpacked among the user's own files
-            parts = find_parts(folder, layout.public, layout.private)
+            parts = find_parts(folder, location.public, location.private)
             parts = Parts(parts.paths, (*links.items(), *parts.links))
             writer = self._writer_of(folder, parts)
             programs = [
-                each for pattern in layout.programs for each in self._programs(folder, pattern, layout)
+                each for pattern in location.programs for each in self._programs(folder, pattern, location)
             ]
-            yield Installation(name, layout, folder, parts, tuple(programs), writer)
-            if not (writer or layout.takes_all):
+            yield Installation(name, location, folder, parts, tuple(programs), writer)
+            if not (writer or location.takes_all):
                 return
 
     def _paths_for(self, place: str) -> Iterator[str]:
-        """The paths that a layout's place stands for."""
+        """The paths that a location's place stands for."""
         start, _, rest = place.partition("/")
         if start.startswith("which:"):
             starts = self._which(start.removeprefix("which:"))
@@ -103,7 +103,7 @@ class HostSoftware:
         inside = (path for path in sorted(self._writable) if nearest(path, parts.paths))
         return next(filter(None, above), None) or next(inside, None)
 
-    def _programs(self, folder: str, pattern: str, layout: Layout) -> Iterator[str]:
+    def _programs(self, folder: str, pattern: str, location: Location) -> Iterator[str]:
         versions_in, _, inside = pattern.partition("/{version}/")
         if not inside:
             yield from expand(folder, pattern) if pattern else [folder]
@@ -114,7 +114,7 @@ class HostSoftware:
                 yield in_use[0]
             elif found:
                 wanted = _default_version(
-                    f"{folder}/{layout.default}" if layout.default else f"{tool}/current"
+                    f"{folder}/{location.default}" if location.default else f"{tool}/current"
                 )
                 fitting = [each for each in found if f"{each.lstrip('v')}.".startswith(f"{wanted}.")]
                 if wanted != "system":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Layout(NamedTuple):
+class Location(NamedTuple):
     """One folder of a toolchain. Patterns start at that folder, and each name in them may have one `*`."""
 
     # Where it may be: a path, which may start with `~` or `$VARIABLE`; or `which:PROGRAM/..`, which starts at
@@ -50,26 +50,26 @@ def _in_data(*names: str) -> tuple[str, ...]:
     return tuple(f"{data}/{name}" for name in names for data in ("$XDG_DATA_HOME", "~/.local/share"))
 
 
-def _version_manager(*places: str) -> Layout:
+def _version_manager(*places: str) -> Location:
     """asdf's layout. Its shims read the host's settings, so the programs are on PATH themselves."""
     logins = ("etc/npmrc", "pip.conf", "etc/gemrc", *_JDK_LOGINS, *_MAVEN_LOGINS, *_GRADLE_LOGINS)
     private = _within("installs/*/*", (*logins, *_within("*", _MAVEN_LOGINS)))
-    return Layout(places, "installs", ("installs",), private, ("installs/*/{version}/bin",))
+    return Location(places, "installs", ("installs",), private, ("installs/*/{version}/bin",))
 
 
-TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
+TOOLCHAINS: dict[str, tuple[Location, ...]] = {
     "rustup": (
-        Layout(
+        Location(
             ("$RUSTUP_HOME", "~/.rustup"),
             "toolchains",
             ("toolchains", "settings.toml", "update-hashes"),
             variable="RUSTUP_HOME",
         ),
         # CARGO_HOME stays unset, so that the registry's cache is in the call's own home.
-        Layout(("$CARGO_HOME", "~/.cargo"), "bin/cargo", ("bin",), programs=("bin",)),
+        Location(("$CARGO_HOME", "~/.cargo"), "bin/cargo", ("bin",), programs=("bin",)),
     ),
     "nvm": (
-        Layout(
+        Location(
             ("$NVM_DIR", "~/.nvm", "$XDG_CONFIG_HOME/nvm", "~/.config/nvm"),
             "versions/node",
             ("versions", "alias", "nvm.sh", "nvm-exec"),
@@ -80,7 +80,7 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
         ),
     ),
     "fnm": (
-        Layout(
+        Location(
             ("$FNM_DIR", *_in_data("fnm"), "~/.fnm"),
             "node-versions",
             ("node-versions",),
@@ -89,10 +89,10 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
             default="aliases/default",
         ),
     ),
-    "bun": (Layout(("$BUN_INSTALL", "~/.bun"), "bin/bun", ("bin",), programs=("bin",)),),
-    "deno": (Layout(("$DENO_INSTALL", "~/.deno"), "bin/deno", ("bin/deno",), programs=("bin",)),),
+    "bun": (Location(("$BUN_INSTALL", "~/.bun"), "bin/bun", ("bin",), programs=("bin",)),),
+    "deno": (Location(("$DENO_INSTALL", "~/.deno"), "bin/deno", ("bin/deno",), programs=("bin",)),),
     "pyenv": (
-        Layout(
+        Location(
             ("$PYENV_ROOT", "~/.pyenv"),
             "versions",
             ("versions", "version", "shims", "libexec", "pyenv.d"),
@@ -103,14 +103,14 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
         ),
     ),
     "uv": (
-        Layout(
+        Location(
             ("which:uv/..", "~/.local/bin", "~/.cargo/bin"),
             "uv",
             ("uv", "uvx"),
             programs=("",),
             is_fallback=True,
         ),
-        Layout(
+        Location(
             ("$UV_PYTHON_INSTALL_DIR", *_in_data("uv/python")),
             "*/bin/python3",
             ("",),
@@ -120,8 +120,8 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
     ),
     # Not a whole environment: etc/conda and conda-meta hold its variables, and its channels' tokens.
     "conda": (
-        Layout(("$CONDA_PREFIX",), "conda-meta", CONDA_PARTS, programs=("bin",), variable="CONDA_PREFIX"),
-        Layout(
+        Location(("$CONDA_PREFIX",), "conda-meta", CONDA_PARTS, programs=("bin",), variable="CONDA_PREFIX"),
+        Location(
             (*_CONDA_HOMES, *(f"{home}/envs/*" for home in _CONDA_HOMES)),
             "conda-meta",
             CONDA_PARTS,
@@ -129,23 +129,25 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
         ),
     ),
     "go": (
-        Layout(("$GOROOT", "which:go/../..", "/usr/local/go"), "pkg/tool", ("",), programs=("bin",)),
-        Layout(("$GOPATH", "~/go"), "pkg/mod", ("bin",), programs=("bin",), is_fallback=True),
+        Location(("$GOROOT", "which:go/../..", "/usr/local/go"), "pkg/tool", ("",), programs=("bin",)),
+        Location(("$GOPATH", "~/go"), "pkg/mod", ("bin",), programs=("bin",), is_fallback=True),
     ),
     "java": (
-        Layout(("$JAVA_HOME",), "bin/java", ("",), _JDK_LOGINS, ("bin",), variable="JAVA_HOME"),
-        Layout(("which:java/../..",), "lib/jvm.cfg", ("",), _JDK_LOGINS, ("bin",)),
+        Location(("$JAVA_HOME",), "bin/java", ("",), _JDK_LOGINS, ("bin",), variable="JAVA_HOME"),
+        Location(("which:java/../..",), "lib/jvm.cfg", ("",), _JDK_LOGINS, ("bin",)),
     ),
     "maven": (
-        Layout(("$MAVEN_HOME", "$M2_HOME", "which:mvn/../.."), "bin/m2.conf", ("",), _MAVEN_LOGINS, ("bin",)),
+        Location(
+            ("$MAVEN_HOME", "$M2_HOME", "which:mvn/../.."), "bin/m2.conf", ("",), _MAVEN_LOGINS, ("bin",)
+        ),
     ),
     "gradle": (
-        Layout(
+        Location(
             ("$GRADLE_HOME", "which:gradle/../.."), "lib/gradle-launcher*", ("",), _GRADLE_LOGINS, ("bin",)
         ),
     ),
     "sdkman": (
-        Layout(
+        Location(
             ("$SDKMAN_DIR", "~/.sdkman"),
             "candidates",
             ("candidates",),
@@ -160,7 +162,7 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
         ),
     ),
     "rbenv": (
-        Layout(
+        Location(
             ("$RBENV_ROOT", "~/.rbenv"),
             "versions",
             ("versions",),
@@ -169,9 +171,9 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
             default="version",
         ),
     ),
-    "ghcup": (Layout(("~/.ghcup",), "ghc", ("bin", "ghc", "hls"), programs=("bin",)),),
+    "ghcup": (Location(("~/.ghcup",), "ghc", ("bin", "ghc", "hls"), programs=("bin",)),),
     "dotnet": (
-        Layout(
+        Location(
             ("$DOTNET_ROOT", "which:dotnet/..", "~/.dotnet"),
             "host/fxr",
             ("dotnet", "host", "sdk", "sdk-manifests", "shared", "packs", "templates"),
@@ -180,7 +182,7 @@ TOOLCHAINS: dict[str, tuple[Layout, ...]] = {
         ),
     ),
     "cuda": (
-        Layout(("$CUDA_HOME", "/usr/local/cuda"), "bin/nvcc", ("",), programs=("bin",), is_fallback=True),
+        Location(("$CUDA_HOME", "/usr/local/cuda"), "bin/nvcc", ("",), programs=("bin",), is_fallback=True),
     ),
     "asdf": (_version_manager("$ASDF_DATA_DIR", "~/.asdf"),),
     "mise": (_version_manager("$MISE_DATA_DIR", *_in_data("mise")),),
