@@ -117,6 +117,12 @@ def test_a_path_of_the_policys_own_is_named_as_the_cause(home, monkeypatch):
     assert f"add '{home}/.bun/bin'" in denial.hint
 
 
+def test_the_hint_for_a_file_that_was_left_out_warns_of_passwords(home, monkeypatch):
+    install(monkeypatch, home, "maven")
+    [denial] = run("coding", f"cat {home}/maven/conf/settings.xml").denials
+    assert denial.hint.endswith("unless it holds a password")
+
+
 def test_a_deny_holds_inside_a_toolchain(home, monkeypatch):
     install(monkeypatch, home, "bun")
     write_programs(home, [".bun/bin/deploy"])
@@ -273,6 +279,15 @@ def test_a_program_that_stops_at_a_hidden_env_file_is_told_what_to_do(project, l
     assert (denial.kind, denial.target) == ("read", f"{project}/web/.env") and "secret" in denial.hint
     allowed = run(with_hint(WORKSPACES, denial), line)
     assert (allowed.exit_code, allowed.stdout, allowed.stderr, allowed.denials) == (0, b"", b"", ())
+
+
+def test_a_test_runner_that_reports_a_hidden_env_file_on_stdout(project):
+    write_files(project, {".env": "KEY=1", "test_a.py": "def test_a():\n    open('.env').close()"})
+    line = "python -m pytest -q -p no:cacheprovider"
+    policy = WORKSPACES | {"env": {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}}
+    [denial] = run(policy, line).denials
+    assert (denial.kind, denial.target) == ("read", f"{project}/.env")
+    assert run(with_hint(policy, denial), line).exit_code == 0
 
 
 def test_a_hidden_env_file_in_a_shells_own_folder_is_a_refused_read(project):

@@ -59,7 +59,7 @@ def conclude(run: Run, outcome: Outcome, files: dict[str, bytes] | None = None) 
     paths = parts.pop("paths", [])
     has_failed = error or parts.get("exit_code")
     named = {os.path.basename(each.target) for each in transcript.denials}  # the guard knows the true path
-    printed = denials.complaints_of(request, stdout, stderr)
+    printed = denials.complaints_of(request, stdout, stderr, has_failed=bool(has_failed))
     for denial in denials.from_environments(request):
         transcript.deny(*denial)
         named.add(os.path.basename(denial[1]))

@@ -53,6 +53,7 @@ _DEEPER = (
 _IF_THERE = "  # if the host has it"
 _A_SECRET = "this shows a secret; or else pass just the settings that are needed, in env"
 _ELSEWHERE = "it is hidden as a secret. To show it, list its full path in filesystem.read."
+_NO_PERMISSION = b"Permission denied"
 _NO_REPOSITORY = b"not a git repository"
 _COMPLAINT = re.compile(rb"(?i)permission denied|read-only file|resource busy|" + _NO_REPOSITORY)
 _DEEDS: dict[str, Deed] = {"write": "write", "mkdir": "make folder", "move": "remove", "remove": "remove"}
@@ -86,7 +87,7 @@ def from_guard(request: Request, kind: str, path: str, hint: str | None) -> Deni
     from ...workspace.guards import explain_refusal
 
     hint = hint or explain_refusal(_plan_with_repository(request), kind, path, request.workspace.host_path)
-    return _with_caution((kind, path, hint))
+    return _with_caution(request.plan, (kind, path, hint))
 
 
 def _plan_with_repository(request: Request) -> Plan:
@@ -108,10 +109,15 @@ def from_file_operation(request: FileOperation, number: int) -> list[Denied]:
     return [denied for complaint in complaints if (denied := _judge(request, complaint, ""))]
 
 
-def complaints_of(request: Request, stdout: bytes, stderr: bytes) -> bytes:
+def complaints_of(request: Request, stdout: bytes, stderr: bytes, *, has_failed: bool) -> bytes:
     """The output that holds a request's error messages."""
     is_merged = stdout and any("2>&1" in each or "|&" in each for each in request.clues(_TAIL).arguments)
-    return stdout[-_TAIL:] + b"\n" + stderr[-_TAIL:] if is_merged else stderr
+    if is_merged:
+        return stdout[-_TAIL:] + b"\n" + stderr[-_TAIL:]
+    if has_failed and _NO_PERMISSION in stdout[-_TAIL:]:  # Maven and pytest report on stdout
+        lines = (line for line in stdout[-_TAIL:].splitlines() if _NO_PERMISSION in line)
+        return b"\n".join([*lines, stderr[-_TAIL:]])
+    return stderr
 
 
 def from_success(request: Request, stderr: bytes) -> Iterator[Denied]:
@@ -156,12 +162,14 @@ def _with_remark(hint: str, remark: str) -> str:
     return f"{hint}, {remark}" if hint.endswith(_IF_THERE) else f"{hint}  # {remark}"
 
 
-def _with_caution(denied: Denied) -> Denied:
+def _with_caution(plan: Plan, denied: Denied) -> Denied:
     """Say so, if the rule that a hint proposes may show a secret."""
     kind, path, hint = denied
     if kind == "read" and is_default_secret(path):
         return kind, path, _with_remark(hint, _A_SECRET)
-    if kind == "read" and '"/etc/' in hint:
+    if kind == "read" and (
+        '"/etc/' in hint or any(is_beneath(path, each.folder) for each in plan.toolchains)
+    ):
         return kind, path, _with_remark(hint, "unless it holds a password")
     return denied
 
@@ -205,7 +213,7 @@ def from_failure(
     for complaint in list(dict.fromkeys(complaints))[-_MOST_PATHS:]:
         hidden = _hidden_elsewhere(request, complaint, start, command)
         if denied := hidden or _judge(request, complaint, command):
-            yield _with_caution(denied)
+            yield _with_caution(request.plan, denied)
 
 
 def _bare_names(complaints: Iterable[Complaint], start: str) -> Iterator[str]:
