@@ -13,6 +13,11 @@ from ..linux.libc import flush_c_streams
 from ..wire.objects import loaded_class
 
 _BUILT_IN = (io.BufferedWriter, io.BufferedRandom, io.BufferedReader, io.FileIO)
+_PROCESS_EXECUTORS = (
+    "concurrent.futures.process",
+    "loky.process_executor",
+    "joblib.externals.loky.process_executor",
+)
 
 
 def forget_template_hooks() -> None:
@@ -41,6 +46,7 @@ def flush_output() -> None:
 
 def finish_writing() -> None:
     """Run the user's `atexit` hooks, and write out the files that they left open."""
+    _close_process_pools()
     atexit._run_exitfuncs()
     for file in open_files():
         try:
@@ -48,6 +54,13 @@ def finish_writing() -> None:
         except Exception:
             continue  # closed already; at exit Python would not raise either
     flush_output()
+
+
+def _close_process_pools() -> None:
+    """Run the executors' early exit hooks, or `multiprocessing`'s own would wait for their idle processes."""
+    for name in _PROCESS_EXECUTORS:
+        if close := getattr(sys.modules.get(name), "_python_exit", None):
+            close()
 
 
 def open_files() -> list[Any]:
