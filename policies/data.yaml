@@ -2,6 +2,8 @@
 # The libraries that a tool imports are loaded ahead of its calls, so none is named here.
 extends: strict
 
+subprocesses: true # for n_jobs=, process pools, and a step's `!` and `%pip`; all are confined alike
+
 env:
   MPLBACKEND: Agg # there is no display
 

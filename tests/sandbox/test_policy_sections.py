@@ -60,13 +60,18 @@ def test_an_empty_list_in_a_section_allows_nothing(project):
 def test_a_lock_that_read_an_empty_list_as_inherit_still_matches(project):
     shutil.copytree(Path(__file__).with_name("empty_list_lock"), "locked")
     options = {"policy": "locked/policy.yaml", "lock": "locked/cavetrio.lock"}
+    with pytest.raises(PolicyError, match="'subprocesses' has changed"):
+        open_sandbox_sync("locked/tools.py", **options)
+    # The lock is from when `data` allowed only commands to start programs. Saying so again keeps it.
+    policy = Path(options["policy"])
+    as_before = "subprocesses: false\ncommands: {subprocesses: true, "
+    policy.write_text(policy.read_text().replace("commands: {", as_before))
     with open_sandbox_sync("locked/tools.py", **options) as box, pytest.raises(ToolFailed):
         box.call("reader", {"path": f"{project}/locked/out/new"})
     assert (
         cli_here("build", "locked/tools.py", "--policy", options["policy"], "--output", "new.lock").exit_code
         == 0
     )
-    policy = Path(options["policy"])
     policy.write_text(policy.read_text().replace("write: []", "write: [out]"))
     with pytest.raises(PolicyError, match=r"tools\.reader\.filesystem\.write"):
         open_sandbox_sync("locked/tools.py", policy=policy, lock="new.lock")
