@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -27,6 +28,9 @@ _MOST_NAMES = 20
 _MOST_IMAGES = 8
 _LARGEST_IMAGE = 3_750_000  # 5 MB in base64, past which providers refuse the whole request
 _IMAGE_TYPES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+_ONLY_A_NAME = re.compile(r"(<[^\n]*>|[\w.]+\(\.\.\.\))?")  # as `<HTML object>` and `alt.Chart(...)` are
+_READABLE = ("text/markdown", "text/latex", "application/json", "text/html", "image/svg+xml")
+_NOT_SHOWN = "cannot be shown here ({}). To see it, draw it with matplotlib or display it as a PNG."
 # An error's own hint is for the developer, who can change the policy and the tool. A model cannot.
 _ADVICE = {
     "cave_sandbox_request_invalid": "Correct the arguments, and call it again.",
@@ -120,8 +124,7 @@ def _details(result: Result) -> Iterator[str]:
     for name, output in (("stdout", result.stdout), ("stderr", result.stderr)):
         if output:
             yield f"{name}:\n{_shorten(output.decode(errors='backslashreplace'))}"
-    shown = [text for each in result.displays if isinstance(text := each.get("text/plain"), str)]
-    if shown := [text for text in shown if text != result.text]:
+    if shown := [text for text in map(_word_display, result.displays) if text and text != result.text]:
         yield "displayed:\n" + _shorten("\n".join(shown))
     if result.files:
         yield "Files written: " + _list(
@@ -131,6 +134,18 @@ def _details(result: Result) -> Iterator[str]:
         yield f"Cut or left out for their size: {_list(cut)}"
     if result.masked:
         yield f"A secret was masked with asterisks in: {_list(list(map(repr, result.masked)))}"
+
+
+def _word_display(bundle: Mapping[str, Any]) -> str:
+    """A display's plain text or, where that only names an object, the form that a model can best read."""
+    plain = text if isinstance(text := bundle.get("text/plain"), str) else ""
+    if "image/png" in bundle or "image/jpeg" in bundle or not _ONLY_A_NAME.fullmatch(plain):
+        return plain
+    for kind in _READABLE:
+        if (form := bundle.get(kind)) is not None and not (kind == "text/html" and "<script" in str(form)):
+            return form if isinstance(form, str) else json.dumps(form, ensure_ascii=False)
+    kinds = _list([kind for kind in bundle if kind != "text/plain"])
+    return f"{plain} {_NOT_SHOWN.format(kinds)}".lstrip() if kinds else plain
 
 
 def _denials(result: Result, is_error: bool) -> str:

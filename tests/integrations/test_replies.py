@@ -61,3 +61,18 @@ def test_a_denial_says_that_retrying_will_not_help():
     assert "- read '/data' (the rule: filesystem: {read: [/data]})\nRetrying will not help" in text
     assert "for their size: 'stdout'" in text
     assert "It finished, though" in word_value(result).text and "Retrying" not in word_value(result).text
+
+
+def test_a_display_is_told_in_the_form_that_a_model_can_read():
+    displays = (
+        {"text/plain": "<HTML object>", "text/html": "<b>bold</b>"},
+        {"text/plain": "   a\n0  1", "text/html": "<table>...</table>"},
+        {"application/json": {"a": [1]}},
+        {"text/plain": "alt.Chart(...)", "text/html": "<script>a library</script>"},
+        {"text/plain": "<Figure>", "image/png": base64.b64encode(PNG).decode(), "text/html": "<img>"},
+    )
+    reply = word_output(Result(displays=displays))
+    chart = "alt.Chart(...) cannot be shown here (text/html). "
+    chart += "To see it, draw it with matplotlib or display it as a PNG."
+    assert reply.text == f'displayed:\n<b>bold</b>\n   a\n0  1\n{{"a": [1]}}\n{chart}\n<Figure>'
+    assert [image.data for image in reply.images] == [PNG]
