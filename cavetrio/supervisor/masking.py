@@ -9,7 +9,7 @@ from typing import Any
 
 from ..egress.redact import RedactingStream, Redactor, is_short
 
-_IN_BASE64 = ("image/png", "image/jpeg")
+_IN_BASE64 = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 class Masker:

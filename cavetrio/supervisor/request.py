@@ -14,6 +14,7 @@ from .host_functions import HostFunctions
 
 if TYPE_CHECKING:
     from ..wire.blueprint import Level
+    from ..wire.venv import Venv
 
 
 class Replies(NamedTuple):
@@ -210,9 +211,10 @@ class OpenWorker(Request):
     is_timed = False
 
     serves_tools: bool
+    venv: Venv | None = None  # for steps
 
     def message(self) -> dict[str, Any] | None:
-        return {"is_kept": True, "env": self.env, "credentials": list(self.secrets)}
+        return {"is_kept": True, "env": self.env, "credentials": list(self.secrets), "venv": self.venv}
 
     @property
     def imports_late(self) -> bool:

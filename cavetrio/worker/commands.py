@@ -38,7 +38,7 @@ def serve(order: ForkWorker) -> NoReturn:
         _rehearse(channel, variables)
     request, descriptors = channel.receive()
     if "argv" not in request:
-        Launcher(socket(fileno=descriptors[0]), order.workspace, variables).serve()
+        Launcher(socket(fileno=descriptors[0]), order.workspace, variables, request["venv"]).serve()
     channel.finish(apply_inputs(request, order.workspace) or _run(request, descriptors, variables))
 
 

@@ -1,111 +1,96 @@
-"""Turns a step's values and figures into MIME bundles. A value's own methods may fail; the step must not."""
+"""Collects what a step shows, as a notebook would."""
 
 from __future__ import annotations
 
-import base64
 import builtins
-import io
-import reprlib
+import os
 import sys
 import warnings
-from collections.abc import Sized
-from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
-from .after_import import after_import
-
-LONGEST_TEXT = 100_000
-_FORMATS = {
-    "text/html": "_repr_html_",
-    "text/markdown": "_repr_markdown_",
-    "text/latex": "_repr_latex_",
-    "image/svg+xml": "_repr_svg_",
-    "image/png": "_repr_png_",
-    "image/jpeg": "_repr_jpeg_",
-}
-_PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set)
-_PYPLOT = "matplotlib.pyplot"
+from .bundles import PLAIN, PYPLOT, Bundle, attempt, drawer_of, rich_forms, sendable, text_of
 
 
 class Displays:
-    """A collector of what `display` and `pyplot.show` are given, as a notebook would show it."""
+    """The bundles of the step that is running. Its methods take the arguments of IPython's functions."""
 
     def __init__(self) -> None:
-        self._bundles: list[dict[str, Any]] = []
-        builtins.display = self._display  # type: ignore[attr-defined]
+        self._shown: list[tuple[object, Bundle]] = []  # each with its display id
+        builtins.display = self.display  # type: ignore[attr-defined]
         warnings.filterwarnings("ignore", message=".*non-interactive, and thus cannot be shown")
-        after_import(_PYPLOT, self._take_over_show)
 
-    def take(self, value: Any) -> list[dict[str, Any]]:
+    def take(self, value: Any) -> list[Bundle]:
         """Take the displays of a step that has ended with this value."""
-        if type(value) not in _PLAIN and (rich := _rich_forms(value)):
+        if type(value) not in PLAIN and not _shows_itself(value) and (rich := rich_forms(value)):
             self._add(value, rich)
-        self._show_figures()
-        bundles, self._bundles = self._bundles, []
-        return bundles
+        self.show_figures()
+        shown, self._shown = self._shown, []
+        return [bundle for _, bundle in shown]
 
-    def _display(self, *values: object) -> None:
+    def display(
+        self,
+        *values: object,
+        raw: bool = False,
+        display_id: object = None,
+        clear: bool = False,
+        **options: Any,
+    ) -> DisplayHandle | None:
+        if clear:
+            self.clear_output()
+        display_id = os.urandom(8).hex() if display_id is True else display_id
         for value in values:
-            self._add(value, _rich_forms(value))
+            if raw:
+                self._publish(sendable(value), display_id, options.get("update", False))
+            elif not _shows_itself(value):
+                self._add(value, rich_forms(value), display_id, options.get("update", False))
+        return DisplayHandle(self, display_id) if display_id else None
 
-    def _add(self, value: Any, rich: dict[str, str]) -> None:
-        self._bundles.append({"text/plain": text_of(value)[0], **rich})
+    def update_display(self, value: object, **options: Any) -> None:
+        self.display(value, **options, update=True)
 
-    def _show_figures(self) -> None:
-        if (pyplot := sys.modules.get(_PYPLOT)) and hasattr(pyplot, "get_fignums"):
+    def publish_display_data(self, data: object, *_: object, **__: object) -> None:
+        self.display(data, raw=True)
+
+    def clear_output(self, wait: bool = False) -> None:
+        """Drop the step's displays so far. What it has printed has already gone to the host."""
+        self._shown.clear()
+
+    def show_figures(self, *_: object, **__: object) -> None:
+        if (pyplot := sys.modules.get(PYPLOT)) and hasattr(pyplot, "get_fignums"):
             for figure in map(pyplot.figure, pyplot.get_fignums()):
-                if rich := _rich_forms(figure):
+                if rich := rich_forms(figure):
                     self._add(figure, rich)
 
-    def _take_over_show(self, pyplot: ModuleType) -> None:
-        """Replace `pyplot.show`, which with no screen would leave the next plot to be drawn over this one."""
+    def _add(self, value: object, rich: Bundle, display_id: object = None, replaces: bool = False) -> None:
+        text = rich["text/plain"] if "text/plain" in rich else text_of(value)[0]
+        self._publish({"text/plain": text, **rich}, display_id, replaces)
 
-        def show(*_: object, **__: object) -> None:
-            self._show_figures()
-
-        pyplot.show = show  # type: ignore[attr-defined]
-
-
-def _rich_forms(value: Any) -> dict[str, str]:
-    """A value's rich forms, by MIME type. Images are in base64, as in Jupyter."""
-    if issubclass(type(value), getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
-        return _draw(value)
-    forms = {}
-    for kind, method in _FORMATS.items():
-        with suppress(Exception):
-            if hasattr(type(value), method) and isinstance(shown := getattr(value, method)(), str | bytes):
-                forms[kind] = shown if isinstance(shown, str) else base64.b64encode(shown).decode()
-    return forms
+    def _publish(self, bundle: Bundle, display_id: object, replaces: bool) -> None:
+        """An update of what an earlier step showed is a new display."""
+        earlier = [each for its_id, each in self._shown if its_id == display_id] if replaces else []
+        for each in earlier:
+            each.clear()
+            each.update(bundle)
+        if not earlier:
+            self._shown.append((display_id, bundle))
 
 
-def _draw(figure: Any) -> dict[str, str]:
-    try:
-        figure.savefig(image := io.BytesIO(), format="png", bbox_inches="tight")
-    except Exception as error:
-        print(f"A figure could not be drawn: {type(error).__name__}: {error}", file=sys.__stderr__)
-        return {}
-    finally:
-        if pyplot := sys.modules.get(_PYPLOT):
-            pyplot.close(figure)  # shown once
-    return {"image/png": base64.b64encode(image.getvalue()).decode()}
+class DisplayHandle:
+    """What `display` returns when it is given a `display_id`."""
+
+    def __init__(self, displays: Displays, display_id: object) -> None:
+        self._displays = displays
+        self.display_id = display_id
+
+    def display(self, value: object, **options: Any) -> None:
+        self._displays.display(value, display_id=self.display_id, **options)
+
+    def update(self, value: object, **options: Any) -> None:
+        self._displays.update_display(value, display_id=self.display_id, **options)
 
 
-def length_of(value: Any) -> int:
-    """A floor for the size of its JSON, so that a huge value is not copied only to be dropped."""
-    try:
-        return int(value.size) if hasattr(value, "nbytes") else len(value) if isinstance(value, Sized) else 0
-    except Exception:
-        return 0
-
-
-def text_of(value: Any) -> tuple[str, bool]:
-    """Its repr, and whether that had to be cut."""
-    try:
-        if type(value) in _PLAIN and length_of(value) > LONGEST_TEXT:
-            is_text = type(value) in (str, bytes)
-            return (repr(value[:LONGEST_TEXT])[:LONGEST_TEXT] if is_text else reprlib.repr(value)), True
-        text = repr(value)
-    except Exception as error:
-        return f"<{type(value).__name__} whose repr raised {type(error).__name__}>", False
-    return text[:LONGEST_TEXT], len(text) > LONGEST_TEXT
+def _shows_itself(value: Any) -> bool:
+    """Have a value call `display` itself, if that is its way. Says whether it did."""
+    if not hasattr(type(value), "_ipython_display_") or drawer_of(value):
+        return False
+    return bool(attempt(value, lambda: [value._ipython_display_()]))

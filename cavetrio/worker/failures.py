@@ -8,6 +8,8 @@ from itertools import dropwhile
 from typing import Any
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + "/"
+# These also stand between a step's own frames.
+_NEVER_SHOWN = ("<frozen importlib", _OWN_FOLDER + "worker/magics/", _OWN_FOLDER + "worker/steps.py")
 # What stands between our own frames and an async tool's.
 _EVENT_LOOPS = (os.path.dirname(os.__file__) + "/asyncio/", "/trio/_core/")
 # Together they fit one packet from the template, and any message limit that leaves room for a result.
@@ -32,7 +34,7 @@ def describe_failure(kind: str, error: BaseException) -> dict[str, Any]:
 
 def _traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    frames = (frame for frame in report.stack if not frame.filename.startswith("<frozen importlib"))
+    frames = (frame for frame in report.stack if not frame.filename.startswith(_NEVER_SHOWN))
     report.stack[:] = list(dropwhile(_is_plumbing, frames))
     return "".join(report.format())
 

@@ -17,12 +17,14 @@ from ..wire import packets
 from ..wire.frames import frame
 from . import programs
 from .inputs import apply_inputs
+from .venv import make_venv, venv_variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
     from ..wire.message import Message
+    from ..wire.venv import Venv
 
 _STARTED = b'{"type":"started","pid":%d}'
 
@@ -30,10 +32,13 @@ _STARTED = b'{"type":"started","pid":%d}'
 class Launcher:
     """Obeys the orders on `orders`, and reports the end of each program on the channel that came with it."""
 
-    def __init__(self, orders: socket, workspace: str, variables: programs.EncodedVariables) -> None:
+    def __init__(
+        self, orders: socket, workspace: str, variables: programs.EncodedVariables, venv: Venv
+    ) -> None:
         self._orders = orders
         self._workspace = workspace
         self._variables = variables
+        self._venv = venv if venv["leads_path"] else None  # until the first program starts
         self._channels: dict[int, socket] = {}  # by the pid of the child
 
     def serve(self) -> NoReturn:
@@ -87,6 +92,9 @@ class Launcher:
             handles.append(terminal)
             return pid
 
+        if self._venv and make_venv(self._venv):
+            self._variables |= programs.encoded(venv_variables(self._venv, os.environ))
+            self._venv = None
         cwd = os.path.join(self._workspace, order.cwd or "")
         refused = apply_inputs({"files": order.files}, self._workspace)
         started = refused or programs.start(order.argv[0], cwd, self._variables, order.env, start)

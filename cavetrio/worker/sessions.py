@@ -11,6 +11,7 @@ from ..wire.keeper_messages import ForkWorker
 from . import pools, shutdown
 from .channel import STARTED, Channel
 from .inputs import apply_inputs
+from .installs import Installs
 from .interrupts import Interrupts
 from .loading import Libraries
 from .open_files import OpenFiles
@@ -24,10 +25,15 @@ def serve(libraries: Libraries, order: ForkWorker) -> NoReturn:
     channel = Channel()
     libraries.adopt()
     opening, (rescue,) = channel.receive()
+    installs = Installs(opening["venv"])  # first, so that a PATH in `env=` stands
     if refused := libraries.environment.apply(opening):
         channel.finish(refused)
     interrupts = Interrupts()
-    runner, open_files, snapshot = StepRunner(interrupts), OpenFiles(), Snapshot(socket(fileno=rescue))
+    runner, open_files, snapshot = (
+        StepRunner(interrupts, installs),
+        OpenFiles(),
+        Snapshot(socket(fileno=rescue)),
+    )
     steps = 0
     # Between steps the channel is ours: a thread's question to the host waits for the next step.
     channel.asking.acquire()

@@ -8,15 +8,22 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import CodeType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..wire import codec
 from ..wire.frames import weight
 from .after_import import after_import
-from .displays import Displays, length_of, text_of
+from .bundles import length_of, text_of
+from .displays import Displays
 from .failures import describe_failure
+from .installs import Installs
 from .interrupts import Interrupts, cancel_tasks
+from .viewers import take_over_viewers
+
+if TYPE_CHECKING:
+    from .magics.table import Magics
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LAST = "<value>"  # no code can name it
@@ -28,7 +35,9 @@ _Show = Callable[[Any], list[dict[str, Any]]]
 class StepRunner:
     """The runner of a session's steps, which keeps their variables and their event loop."""
 
-    def __init__(self, interrupts: Interrupts) -> None:
+    def __init__(self, interrupts: Interrupts, installs: Installs) -> None:
+        self._installs = installs
+        self._magics: Magics | None = None
         self._interrupts = interrupts
         self.has_ignored_interrupt = False  # the last step ran to its end in spite of one
         self._earlier_tasks: set[Any] = set()
@@ -37,9 +46,10 @@ class StepRunner:
         self._count = 0
         self._loop: Any = None
         self._displays = Displays()
+        take_over_viewers(self._displays)
         vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close stdin first
         sys.path.append("")  # a step may import what an earlier one wrote
-        after_import("multiprocessing.context", _fork_by_default)
+        after_import("multiprocessing.context", _adapt_multiprocessing)
 
     def run(self, source: str, room: int) -> bytes:
         """Run one step, and return its reply in at most `room` bytes."""
@@ -47,7 +57,11 @@ class StepRunner:
         self.has_ignored_interrupt = False
         try:
             self._interrupts.enter_step()
+            self._installs.refresh()
+            if self._magics:
+                self._magics.autoreload.before_step()
             reply = self._run(source, f"<step {self._count}>", self._names, self._displays.take, room)
+            self._installs.refresh()  # if the step has outdated a module, its own stderr says so
             self._interrupts.is_in_step = False
         except KeyboardInterrupt as error:  # before the code ran, or while its outcome was described
             self._interrupts.is_in_step = False
@@ -67,17 +81,30 @@ class StepRunner:
         self._run(_REHEARSAL, "<rehearsal>", {}, lambda _: [], 1 << 20)
 
     def _run(self, source: str, name: str, names: dict[str, Any], show: _Show, room: int) -> bytes:
-        lines = source.replace("\r\n", "\n").split("\n")
+        lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         linecache.cache[name] = (len(source), None, [line + "\n" for line in lines], name)
         try:
-            value = self._evaluate(_compile(source, name), names)
+            value = self._evaluate(self._parse(source, name), name, names)
         except BaseException as error:  # `sys.exit()` too: the state is worth more than the wish to leave
             value, reply = None, describe_failure("raised", error)
         else:
             reply, self.has_ignored_interrupt = {"type": "value"}, self._interrupts.has_come
         return _fit(reply, value, show(value), room)
 
-    def _evaluate(self, code: CodeType, names: dict[str, Any]) -> Any:
+    def _parse(self, source: str, name: str) -> ast.Module:
+        """Only what is not Python is searched for magics, so they can change no program's meaning."""
+        with suppress(SyntaxError):
+            tree = compile(source, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
+            assert isinstance(tree, ast.Module)
+            return tree
+        if self._magics is None:
+            from .magics.table import Magics
+
+            self._magics = Magics(self._evaluate, self._displays, self._installs)
+        return self._magics.parse(source, name)
+
+    def _evaluate(self, tree: ast.Module, name: str, names: dict[str, Any]) -> Any:
+        code = _compile(tree, name)
         coroutine = eval(code, names)
         if code.co_flags & inspect.CO_COROUTINE:
             if self._loop is None or self._loop.is_closed():
@@ -90,18 +117,14 @@ class StepRunner:
         return names.pop(_LAST, None)
 
 
-def _fork_by_default(context: ModuleType) -> None:
-    """Make "fork" the default start method, as before Python 3.14.
+def _adapt_multiprocessing(context: ModuleType) -> None:
+    from .step_processes import adapt_multiprocessing
 
-    Only a fork has what steps define, and a pool that lacks it hangs.
-    """
-    context._default_context._default_context = context._concrete_contexts["fork"]
+    adapt_multiprocessing(context)
 
 
-def _compile(source: str, name: str) -> CodeType:
+def _compile(tree: ast.Module, name: str) -> CodeType:
     """Compile a step as one piece of code, so that if any line awaits, all run inside the event loop."""
-    tree = compile(source, name, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
-    assert isinstance(tree, ast.Module)
     if tree.body and isinstance(last := tree.body[-1], ast.Expr):
         target = ast.copy_location(ast.Name(_LAST, ast.Store()), last)
         tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)

@@ -22,7 +22,8 @@ _Timeout = Annotated[float, msgspec.Meta(gt=0, description="Seconds. It can only
 class PythonArguments(msgspec.Struct, forbid_unknown_fields=True):
     """Run Python in a sandboxed interpreter, as in a notebook. Variables, imports and files last from call
     to call. Returns the last expression's value, what was printed, and matplotlib figures as images.
-    Top-level await works. Files, the network and other programs are in reach only where the user allows."""
+    Top-level await works, and so do `!command`, `%pip install` and the common magics. Files, the network and
+    other programs are in reach only where the user allows."""
 
     code: str
     timeout: _Timeout | None = None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ... import loops
 from ...linux.paths import have_changed
 from ...wire import cell_messages as messages
-from ...wire import packets
+from ...wire import layout, packets
 from ...wire.frames import FrameReader
 from ...wire.keeper_messages import ForkWorker, OpenCell, SetupFailed
 from ...wire.message import Message
@@ -103,6 +103,13 @@ class CellHandle:
     def scratch(self) -> int:
         """The temporary workspace. It can still be read after the cell has moved on to a new one."""
         return self._ruleset_and_scratch[1]
+
+    @property
+    def own_home(self) -> str:
+        """The home folder in its scratch space, as its programs see it, wherever a policy points HOME."""
+        if not self.is_thread:
+            return layout.HOME
+        return os.path.dirname(os.readlink(f"/proc/self/fd/{self.scratch}")) + "/home"
 
     @property
     def has_lost_scratch(self) -> bool:

@@ -24,6 +24,7 @@ from ..transcript import Transcript
 from ..worker_exchange import WorkerExchange
 from .machine import Machine
 from .savepoint import Savepoint
+from .venv import describe_venv
 
 _QUICK = 0.002  # seconds, in which a step cannot get far past any limit
 
@@ -87,7 +88,9 @@ class KeptWorker:
         fields = {field.name: getattr(run.request, field.name) for field in attrs.fields(Request)}
         fields |= {"files": {}, "name": "the entry" if self._serves_tools else "the session"}
         fields |= {"timeout": run.request.plan.rules.limits.timeout}
-        opening = OpenWorker(**fields, serves_tools=self._serves_tools)
+        # Never for tools: what the session has installed would run with their network and credentials.
+        venv = None if self._serves_tools else describe_venv(self._home.cell.own_home, run.request.plan)
+        opening = OpenWorker(**fields, serves_tools=self._serves_tools, venv=venv)
         lease = await self._home.environment.take(opening, host=self)
         try:
             lease.cell.tell(messages.KeepWorker())

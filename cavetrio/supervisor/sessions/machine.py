@@ -30,6 +30,7 @@ from ..links.request_writer import RequestWriter
 from ..request import Request
 from ..run import Run
 from .home import Home
+from .venv import describe_venv
 
 _LAUNCH_PATIENCE = 15.0  # seconds, which include writing a request's files
 _MESSAGES_AT_A_TIME = 1000
@@ -129,8 +130,9 @@ class Machine:
         finally:
             self.launchers += 1
         self._orders, theirs = link_pair()
+        opening = {"venv": describe_venv(self.cell.own_home, request.plan)}
         with theirs:
-            RequestWriter(self.cell.worker.channel, self.home.tasks).send({}, (), [theirs.fileno()])
+            RequestWriter(self.cell.worker.channel, self.home.tasks).send(opening, (), [theirs.fileno()])
         # At the landlock level a new worker is given its cell's mark, which must not cross with a job's.
         await self._give_order(messages.PrepareLine({}), (), None)
 
