@@ -56,6 +56,7 @@ class CellHandle:
         self.unheard: deque[Message] = deque()  # what the cell said unasked while an answer was awaited
         self.is_thread = keeper.level == "landlock"  # of the keeper, rather than a process
         self._resources = ExitStack()
+        self._is_live = False  # its workspace is a folder of the host's
         self._has_worker = False
         self._has_ended = False
         self._has_failed = False
@@ -81,6 +82,7 @@ class CellHandle:
             keep.enter_context(self.proxy_link)
             far_ends.append(theirs.enter_context(far_link).fileno())
             view = self._folders.view()
+            self._is_live = view["workspace"] is not None
             if guard := self._folders.guard_a_cell():
                 near_link, far_link = self._keeper.link_pair()
                 far_ends.append(theirs.enter_context(far_link).fileno())
@@ -107,14 +109,15 @@ class CellHandle:
     @property
     def own_home(self) -> str:
         """The home folder in its scratch space, as its programs see it, wherever a policy points HOME."""
-        if not self.is_thread:
-            return layout.HOME
-        return os.path.dirname(os.readlink(f"/proc/self/fd/{self.scratch}")) + "/home"
+        return os.path.dirname(self._scratch_path()) + "/home" if self.is_thread else layout.HOME
 
     @property
     def has_lost_scratch(self) -> bool:
-        """Whether a keeper has left and taken the folders on the host's disk. It renames each one first."""
-        return self.is_thread and os.readlink(f"/proc/self/fd/{self.scratch}") != self._renewed.workspace
+        """Whether a keeper has left, and taken a temporary workspace with it. It renames the folder first."""
+        return self.is_thread and not self._is_live and self._scratch_path() != self._renewed.workspace
+
+    def _scratch_path(self) -> str:
+        return os.readlink(f"/proc/self/fd/{self.scratch}")
 
     @property
     def has_outdated_rules(self) -> bool:

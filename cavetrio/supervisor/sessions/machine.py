@@ -248,8 +248,7 @@ class Machine:
                 self._answer = None
                 self.tell(question)
                 await self._until(lambda: self._answer is not None)
-            is_temporary = not self.home.environment.workspace.host_path
-            if not self.home.ending and is_temporary and self.cell.has_lost_scratch:
+            if not self.home.ending and self.cell.has_lost_scratch:
                 self.lose("its temporary files were removed")
         return self._answer or (None, [])
 
