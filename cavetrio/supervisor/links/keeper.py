@@ -130,12 +130,12 @@ class KeeperHandle:
 
     async def start_worker(self, order: messages.ForkWorker, descriptors: Sequence[int]) -> None:
         assert self._control
-        if self._control.fileno() < 0:  # a session can hold its cell for longer than the keeper lives
-            raise BrokenPipeError("the keeper has gone")
         await self._send(self._control, order, descriptors)
 
     async def _send(self, link: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
         while True:
+            if link.fileno() < 0:  # a session can hold its cell for longer than the keeper lives
+                raise BrokenPipeError("the keeper has gone")
             try:
                 return packets.send(link, message, descriptors)
             except BlockingIOError:
