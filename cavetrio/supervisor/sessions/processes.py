@@ -17,7 +17,7 @@ import attrs
 from ... import loops
 from ...errors import CallRefused, SandboxError
 from ...linux.processes import SIGKILL, ProcStat, kill_by_pidfd, poll_one
-from ...results import Event, Result, Usage
+from ...results import Result, Usage
 from ...wire.message import Message
 from ..arguments import invalid
 from ..exchange import Exchange
@@ -38,11 +38,10 @@ _UTF8_INPUT = 0o40000  # IUTF8, which the launcher sets on each new terminal
 
 
 class ProcessTranscript(Transcript):
-    """A spawned process's transcript, which tells when it has news, and when its stdout has paused."""
+    """A spawned process's transcript, which tells when its stdout has paused."""
 
-    def __init__(self, request: Spawn, on_event: Callable[[], object]) -> None:
+    def __init__(self, request: Spawn) -> None:
         super().__init__(request, is_streamed=True, keeps_newest=True)
-        self._on_event = on_event
         self._last_write: float | None = None  # since the last pause
         self._writes = loops.WaitQueue()
 
@@ -51,10 +50,6 @@ class ProcessTranscript(Transcript):
         if self.has_secrets and stream == "stdout":
             self._last_write = loops.current_time()
             self._writes.wake_all()
-
-    def announce(self, event: Event) -> None:
-        super().announce(event)
-        self._on_event()
 
     async def until_pause(self) -> None:
         """Wait for output, and then for a moment without any."""
@@ -74,7 +69,7 @@ class SpawnedProcess(JobExecutor):
         super().__init__(machine)
         self._request = request
         self._changes = loops.WaitQueue()
-        self._transcript = ProcessTranscript(request, self._changes.wake_all)
+        self._transcript = ProcessTranscript(request)
         self.run = Run(request, self._transcript, self._on_output)
         limit = request.plan.rules.limits.output
         # A reader that is waited for loses nothing, so there the limit only says when to wait.
@@ -159,6 +154,7 @@ class SpawnedProcess(JobExecutor):
             # If more is waiting, the pause was the reader's, and the rest of a secret may be next.
             if self._terminal >= 0 and not poll_one(self._terminal, select.POLLIN) & select.POLLIN:
                 self._transcript.flush("stdout")
+                self._changes.wake_all()
 
     def _take_output(self) -> None:
         events = self.run.transcript.undelivered
