@@ -65,7 +65,7 @@ class Files:
 
         async def work() -> None:
             with files.host_file_to_read(os.fspath(host_path), self._writable()) as (size, chunks):
-                await self._operate("write", path, size, lambda _: files.Sending(chunks))
+                await self._operate("write", path, size, lambda _: files.Sending(chunks), "upload")
 
         await self._run(work)
 
@@ -74,7 +74,7 @@ class Files:
 
         async def work() -> None:
             with files.host_file_to_write(os.fspath(host_path), self._writable()) as append:
-                await self._fetch("read", path, None, append)
+                await self._fetch("read", path, None, append, method="download")
 
         await self._run(work)
 
@@ -97,9 +97,14 @@ class Files:
         argument: object,
         take: Callable[[bytes], object],
         most: float = float("inf"),
+        method: str | None = None,
     ) -> Awaitable[None]:
         return self._operate(
-            operation, path, argument, lambda request: files.receiving(take, most, masker_for(request))
+            operation,
+            path,
+            argument,
+            lambda request: files.receiving(take, most, masker_for(request)),
+            method,
         )
 
     async def _operate(
@@ -108,13 +113,15 @@ class Files:
         path: PathLike,
         argument: object,
         transfer: Callable[[FileOperation], files.Transfer],
+        method: str | None = None,
     ) -> None:
+        """`method` is the name for errors, where it is not the operation's."""
         link, dispatcher, checked = self._link, self._link.client.dispatcher, checks.check_path(path)
         subject = link.subject("file", operation)
         request = await dispatcher.admit(
             subject,
             lambda: link.admission.file_operation(
-                operation, checked, argument, link.inherit({}), link.workspace
+                operation, checked, argument, link.inherit({}), link.workspace, method or operation
             ),
         )
         executor = files.FileExecutor(link.state.machine, transfer(request))

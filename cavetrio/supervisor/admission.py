@@ -121,11 +121,17 @@ class Admission:
         return Spawn(**{**fields, "timeout": command.timeout if has_timeout else math.inf}, **own)
 
     def file_operation(
-        self, operation: str, path: PathLike, argument: object, arguments: Arguments, workspace: Workspace
+        self,
+        operation: str,
+        path: PathLike,
+        argument: object,
+        arguments: Arguments,
+        workspace: Workspace,
+        method: str,
     ) -> FileOperation:
         """It has no time limit, as it waits for nothing but the disk and the host."""
         own: dict[str, Any] = {"operation": operation, "path": checks.check_path(path), "argument": argument}
-        made = self._make(FileOperation, self._commands, f"files.{operation}", arguments, workspace, **own)
+        made = self._make(FileOperation, self._commands, f"files.{method}", arguments, workspace, **own)
         return attrs.evolve(made, timeout=math.inf)
 
     def exposure(self, port: object, arguments: Arguments, workspace: Workspace) -> Request:

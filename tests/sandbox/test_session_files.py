@@ -206,3 +206,14 @@ def test_idle_python_is_not_blamed_when_the_shell_fills_the_disk():
             session.shell("head -c 30000000 /dev/zero > big; sleep 9")
         result = session.exec("import time; time.sleep(0.3); child.poll()")
         assert (result.value, result.stderr) == (None, b"")
+
+
+@pytest.mark.level("landlock")  # at the other, the write itself fails
+def test_an_upload_that_passes_a_limit_is_named_in_the_error(tmp_path):
+    (tmp_path / "big").write_bytes(b"x" * (8 << 20))
+    with (
+        cavetrio.open_sandbox_sync(policy={"limits": {"disk": "1MiB"}}) as box,
+        box.session() as session,
+        pytest.raises(cavetrio.LimitExceeded, match=r"files\.upload "),
+    ):
+        session.files.upload(tmp_path / "big", "big")
