@@ -17,18 +17,6 @@ from tests.support import eventually, running
 POLICY = {"subprocesses": True}
 
 
-@pytest.fixture(scope="module")
-def box():
-    with cavetrio.open_sandbox_sync(policy=POLICY) as box:
-        yield box
-
-
-@pytest.fixture
-def session(box):
-    with box.session() as session:
-        yield session
-
-
 def read_until(process, text):
     seen = b""
     while text not in seen:

@@ -48,12 +48,6 @@ def box(snippet_entry):
         yield box
 
 
-@pytest.fixture
-def session(box):
-    with box.session() as session:
-        yield session
-
-
 @pytest.mark.parametrize(
     "install",
     [

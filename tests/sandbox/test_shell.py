@@ -13,18 +13,6 @@ from tests.support import eventually, running
 POLICY = {"subprocesses": True}
 
 
-@pytest.fixture(scope="module")
-def box():
-    with cavetrio.open_sandbox_sync(policy=POLICY) as box:
-        yield box
-
-
-@pytest.fixture
-def session(box):
-    with box.session() as session:
-        yield session
-
-
 def said(session, line, **arguments):
     result = session.shell(line, **arguments)
     return result.stdout, result.stderr, result.exit_code
