@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 
-from ..linux import processes
+from ..linux.remote_memory import read_string
 from ..wire.watched import FORKS, WATCHED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..linux.seccomp import Notification
 
-_LONGEST_PATH = 4096
+_ENCODING = sys.getfilesystemencoding()
 _CLONE_THREAD = 0x10000
 _STREAMS = {"/dev/stdin": "0", "/dev/stdout": "1", "/dev/stderr": "2"}
 _OWN_DESCRIPTORS = ("/proc/self/fd", "/proc/thread-self/fd", "/dev/fd")
@@ -29,15 +30,8 @@ def integer(call: Notification, index: int) -> int:
 def read_text(call: Notification, index: int) -> str:
     if (address := call.arguments[index]) in call.texts:
         return call.texts[address]
-    try:
-        memory = processes.read_memory(call.thread, address, _LONGEST_PATH)
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        memory = b""
-    if (end := memory.find(0)) < 0:
-        raise OSError(errno.ENAMETOOLONG if len(memory) == _LONGEST_PATH else errno.EFAULT, "no end to it")
-    return call.texts.setdefault(address, os.fsdecode(memory[:end]))
+    text = call.texts[address] = read_string(call.thread, address).decode(_ENCODING, "surrogateescape")
+    return text
 
 
 def descriptor_link(call: Notification, index: int) -> str:
@@ -60,12 +54,19 @@ def absolute(call: Notification, folder_index: int | None, path: str) -> str:
         raise FileNotFoundError(errno.ENOENT, "an empty path")
     if path[0] == "/":
         return "/" + path.lstrip("/")
+    return f"{start_of(call, folder_index).rstrip('/')}/{path}"
+
+
+def start_of(call: Notification, folder_index: int | None) -> str:
+    """The real path of where a relative path starts."""
     number = HERE if folder_index is None else integer(call, folder_index)
-    try:
-        start = os.readlink(f"/proc/{call.thread}/{'cwd' if number == HERE else f'fd/{number}'}")
-    except FileNotFoundError:
-        raise OSError(errno.EBADF, "no such descriptor") from None
-    return f"{start.rstrip('/')}/{path}"
+    if number not in call.starts:
+        link = f"/proc/{call.thread}/cwd" if number == HERE else f"/proc/{call.thread}/fd/{number}"
+        try:
+            call.starts[number] = os.readlink(link)
+        except FileNotFoundError:
+            raise OSError(errno.EBADF, "no such descriptor") from None
+    return call.starts[number]
 
 
 def full_path(call: Notification, folder_index: int | None, path_index: int) -> str:

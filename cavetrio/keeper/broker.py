@@ -36,6 +36,11 @@ class SyscallBroker:
         self._lifeline = lifeline
         self._template_has_started = False
         self._observed: set[tuple[str, str]] = set()
+        self._shortcuts = {
+            number: level.shortcuts[name]
+            for number, (name, kind, _) in blueprint["notified"].items()
+            if kind == "broker" and name in level.shortcuts and name not in blueprint["watched"]
+        }
         seccomp.hand_over_directly(listener)
 
     def answer_next(self) -> None:
@@ -44,13 +49,14 @@ class SyscallBroker:
         except OSError:
             return  # interrupted or killed before we came to it
         try:
-            self._decide(call)
+            if not ((shortcut := self._shortcuts.get(call.number)) and shortcut(call)):
+                self._decide(call)
         except (OSError, ValueError, OverflowError) as error:
             call.fail(error)
 
     def _decide(self, call: Notification) -> None:
         name, kind, error = self._blueprint["notified"].get(call.number, ("", "unknown", errno.ENOSYS))
-        if kind in ("watch", "broker"):
+        if kind in ("watch", "broker") and self._blueprint["watched"]:
             self._observe(call, name)
         if kind == "unknown":
             call.answer(error)

@@ -14,6 +14,7 @@ import struct
 
 from ..linux import processes
 from ..linux.libc import syscall
+from ..linux.remote_memory import read_exactly
 from ..linux.sockets import Socket
 from ..wire import packets
 from .cell_broker import Refused
@@ -31,13 +32,13 @@ _PATIENCE = 10.0
 
 
 class Address:
-    """The socket address of a `connect` or a `bind`."""
+    """The socket address in a call's argument, which its size follows."""
 
-    def __init__(self, call: Notification) -> None:
-        size = call.arguments[2] & 0xFFFF_FFFF
+    def __init__(self, call: Notification, index: int = 1) -> None:
+        size = call.arguments[index + 1] & 0xFFFF_FFFF
         if not 2 <= size <= _LONGEST_ADDRESS:
             raise OSError(errno.EINVAL, "bad address size")
-        self.raw = raw = processes.read_memory(call.thread, call.arguments[1], size)
+        self.raw = raw = read_exactly(call.thread, call.arguments[index], size)
         self.family = struct.unpack_from("H", raw.ljust(2))[0]
         self.path = os.fsdecode(raw[2:].split(b"\0")[0]) if self.family == _socket.AF_UNIX else ""
         self.port = int.from_bytes(raw[2:4])
@@ -87,10 +88,12 @@ def _connect_now(descriptor: int, address: bytes) -> None:
         connect(descriptor, address)  # collects the outcome
 
 
-def pair_with(client: _socket.socket) -> Socket:
+def _pair_with(client: _socket.socket, ipv6_host: str) -> Socket:
     """Connect a TCP socket over this thread's loopback, and return the other end. Nobody else can have it."""
-    host = "::1" if client.family == _socket.AF_INET6 else "127.0.0.1"
+    host = ipv6_host if client.family == _socket.AF_INET6 else "127.0.0.1"
     with Socket(client.family) as listener:
+        if host.startswith("::ffff:"):
+            listener.setsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY, 0)
         listener.bind((host, 0))
         listener.listen()
         listener.settimeout(_PATIENCE)
@@ -103,11 +106,11 @@ def pair_with(client: _socket.socket) -> Socket:
 
 
 def connect_to_supervisor(
-    call: Notification, broker: CellBroker, client: _socket.socket, address: Address
+    call: Notification, broker: CellBroker, client: _socket.socket, address: Address, ipv6_host: str = "::1"
 ) -> None:
     if broker.proxy_link is None:
         raise Refused(str(address))  # the template is no call, so it has no rights
-    with pair_with(client) as server:
+    with _pair_with(client, ipv6_host) as server:
         client.send(f"{address.host} {address.port}\n".encode(), _socket.MSG_DONTWAIT)
         # Never queued for later, when the cell may be serving another call.
         call.check_waiting()

@@ -46,6 +46,7 @@ class IsolationLevel(Protocol):
     """One level's way to confine the template and start cells. It is made before the template starts."""
 
     watched: dict[int, Callable[[], None]]  # descriptors for the keeper's loop, and what to do for each
+    shortcuts: dict[str, Callable[[Notification], bool]]  # by call, what is tried first; True if it answered
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
         """Prepare the process that is to be the template. Returns its Landlock layer and its variables."""

@@ -130,12 +130,6 @@ def cpu_seconds_of(pid: int) -> float | None:
         return None
 
 
-def read_memory(thread: int, address: int, size: int) -> bytes:
-    """Up to `size` bytes of a thread's memory: fewer where its mapping ends."""
-    with Descriptor(os.open(f"/proc/{thread}/mem", os.O_RDONLY)) as memory:
-        return os.pread(memory, size, address & (1 << 56) - 1)  # aarch64 keeps tags in the top byte
-
-
 def borrow_descriptor(process: int, descriptor: int) -> int:
     with Descriptor(open_pidfd(process)) as handle:
         return syscall("pidfd_getfd", handle, descriptor & _LAST_DESCRIPTOR, 0)

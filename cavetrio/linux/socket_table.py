@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _LISTENING_IN_PROC = "0A"
+_MAPPED_IN_PROC = "0000000000000000FFFF0000"  # the start of an IPv4 address in IPv6 form
 USUAL_BUFFER = 208 << 10  # of a local socket
 
 _SOCK_DIAG = 4
@@ -105,8 +106,8 @@ def tcp_listeners(pid: int | str = "self") -> list[tuple[str, int]]:
                     if state != _LISTENING_IN_PROC:
                         break  # they come first
                     address, _, port = local.partition(":")
-                    if table == "tcp":
-                        address = ".".join(map(str, struct.pack("I", int(address, 16))))
+                    if table == "tcp" or address.startswith(_MAPPED_IN_PROC):
+                        address = ".".join(map(str, struct.pack("I", int(address[-8:], 16))))
                     found.append((address, int(port, 16)))
         except (FileNotFoundError, ProcessLookupError):
             continue  # there is no IPv6, or it has gone

@@ -142,7 +142,7 @@ class Pools:
             return None
         is_right = False
         try:
-            is_right = await here.settle(cell) and not cell.could_start_a_hidden_program
+            is_right = await here.settle(cell)
         finally:
             if not is_right:
                 pool.discard(cell)

@@ -111,8 +111,7 @@ class Runtime:
             cell_plan = tuple(make_cell_plan(plan.rules, proxy_port=_proxy_port(plan)).items())
             self._cell_plans[plan] = cell_plan
         if scratch is not None:
-            own = {"scratch": scratch, "is_kept": bool(path or plan.trees)}
-            cell_plan = tuple((dict(cell_plan) | own).items())
+            cell_plan = tuple((dict(cell_plan) | {"scratch": scratch}).items())
         key = PoolKey(cell_plan, imports_late, host)
         for pause in _PAUSES:
             try:

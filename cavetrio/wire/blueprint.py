@@ -21,7 +21,6 @@ class CellPlan(TypedDict):
     threads: int
     disk: int
     scratch: int  # the size of the scratch filesystem, which a session's other cells use too
-    is_kept: bool  # by a session, so its rules must allow for the programs that host folders get later
     addresses: frozenset[tuple[str, int]]  # connections to these go to the supervisor
     stand_in_ports: frozenset[int]  # and to these ports of a stand-in address
 

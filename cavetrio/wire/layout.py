@@ -8,6 +8,9 @@ TEMPORARY = "/cavetrio/tmp"
 # Further folders of that filesystem, and where they are shown.
 SHARED_FOLDERS = {"/tmp": "/cavetrio/.tmp", "/var/tmp": "/cavetrio/.var-tmp", "/dev/shm": "/cavetrio/.shm"}
 
+# Where libraries and runtimes read how much memory they may plan for, under each version of cgroups.
+MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
 # At the landlock level, the scratch space is in the host's temporary folder, under a name that starts so.
 SCRATCH_PREFIX = ".cavetrio-"
 BYTES_FOR_EACH_FILE = 2048  # against the disk limit: an inode costs the kernel about this much

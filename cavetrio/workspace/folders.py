@@ -5,9 +5,7 @@
 
 from __future__ import annotations
 
-import os
 import socket
-import stat
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
     from .guards import Guard, GuardedCell
 
 Refusals = dict[tuple[str, str], str | None]  # by kind and path, any hint that only the guard can give
-
-_MOST_HIDDEN_NAMES = 256  # a cell's rules take a hidden folder with more to hold a program
 
 
 class Placement(NamedTuple):
@@ -123,15 +119,12 @@ class CellGuard:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._masks: Masks | None = None  # those that the waiting worker's Landlock rules allow for
+        self._masks: Masks | None = None  # those in force when the waiting worker was started
         self._adoptions = 0  # the guard's count, when that worker was started
-        self._with_programs: set[str] = set()  # the hidden folders that held one when those rules were made
-        self._minds_programs = False  # it is only asked about them at the landlock level
 
     def attach(self, link: socket.socket, view: View) -> None:
         """Start on a cell that is opened with this view. The guard closes the socket."""
         self._cell, self._masks = self._guard.attach(link), view["masks"]
-        self._with_programs = _folders_with_programs(self._masks)
 
     def detach(self) -> None:
         self._guard.detach(self._cell)
@@ -139,10 +132,8 @@ class CellGuard:
     def set_in_use(self, is_in_use: bool) -> None:
         self._cell.is_in_use = is_in_use
 
-    def note_new_rules(self) -> None:
+    def note_masks_in_force(self) -> None:
         self._masks = self._cell.masks_in_force
-        if self._minds_programs:
-            self._with_programs = _folders_with_programs(self._masks or self._guard.masks)
 
     def note_new_worker(self) -> None:
         self._adoptions = self._guard.adoptions
@@ -156,44 +147,11 @@ class CellGuard:
         return await self._guard.finish(self._cell)
 
     @property
-    def has_hidden_a_program(self) -> bool:
-        """Whether something that could be started has been hidden since the worker's rules were made."""
-        self._minds_programs = True
-        if any(stat.S_ISDIR(mode) or mode & 0o111 for mode in self._modes_of_newly_hidden()):
-            return True
-        return not _folders_with_programs(self._guard.masks) <= self._with_programs
-
-    @property
     def has_guarded_more(self) -> bool:
         """Whether the waiting worker, if it has run the user's modules, may hold a masked file."""
-        return self._guard.adoptions != self._adoptions or bool(self._modes_of_newly_hidden())
-
-    def _modes_of_newly_hidden(self) -> list[int]:
-        """A file that has become executable counts as new."""
+        if self._guard.adoptions != self._adoptions:
+            return True
         if (masks := self._guard.masks) is self._masks:
-            return []
-        before = {stamp[0]: stamp[3] for stamp in (self._masks or no_masks())["hidden"].values()}
-        return [
-            mode
-            for identity, _, _, mode, _, _ in masks["hidden"].values()
-            if identity not in before or (mode & 0o111 and not before[identity] & 0o111)
-        ]
-
-
-def _folders_with_programs(masks: Masks) -> set[str]:
-    """The hidden folders that may hold a program. They are not watched, so each is looked through."""
-    return {path for path, stamp in masks["hidden"].items() if stat.S_ISDIR(stamp[3]) and _has_program(path)}
-
-
-def _has_program(folder: str) -> bool:
-    paths = [folder]
-    try:
-        for path in paths:
-            mode = os.lstat(path).st_mode
-            if stat.S_ISDIR(mode):
-                paths += [f"{path}/{name}" for name in os.listdir(path)]
-            if len(paths) > _MOST_HIDDEN_NAMES or (stat.S_ISREG(mode) and mode & 0o111):
-                return True
-    except OSError:
-        return True
-    return False
+            return False
+        before = {stamp[0] for stamp in (self._masks or no_masks())["hidden"].values()}
+        return any(stamp[0] not in before for stamp in masks["hidden"].values())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
-from ...linux import processes
 from ...linux.libc import syscall
+from ...linux.remote_memory import read_exactly
 from .. import arguments
 from ..attribute_calls import ATTRIBUTE_CALLS, find_file, set_mode
 from .places import Places, exactly, path_of
@@ -34,9 +34,7 @@ def change_attribute(places: Places, call: Notification, name: str) -> None:
             ids = (arguments.integer(call, index) for index in (value_index, value_index + 1))
             os.chown(target, *(each if each == -1 else each % (1 << 32) for each in ids))
         elif attribute == "times":
-            times = processes.read_memory(call.thread, value, _TWO_TIMES) if value else None
-            if times is not None and len(times) < _TWO_TIMES:
-                raise OSError(errno.EFAULT, "its mapping ends")
+            times = read_exactly(call.thread, value, _TWO_TIMES) if value else None
             syscall("utimensat", arguments.HERE, target.encode(), times, 0)
         elif value >> 63:
             raise OSError(errno.EINVAL, "negative")

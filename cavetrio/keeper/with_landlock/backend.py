@@ -11,10 +11,13 @@ from ...linux.paths import have_changed
 from ...linux.processes import Descriptor
 from ...linux.sockets import Socket
 from ...wire import layout, packets
+from ..base_root import files_of_cell
 from ..level import binds_of, fingerprint
+from . import proc_files
 from .loopback import Loopback
 from .path_rules import PathRules
 from .process_tree import ProcessTree
+from .redirects import PRIVATE_FOLDERS, Redirects
 from .scratch import remove_tree, size_of
 
 TYPE_CHECKING = False
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from ...wire.blueprint import Blueprint, Masks
     from ...wire.keeper_messages import OpenCell
 
-_FOLDERS = {"workspace": None, "home": "HOME", "tmp": "TMPDIR", "shm": None}
+_FOLDERS = {"workspace": None, "home": "HOME", "tmp": "TMPDIR", **dict.fromkeys(PRIVATE_FOLDERS.values())}
 _DEFAULTS = {"HOME": layout.HOME, "TMPDIR": layout.TEMPORARY}
 _SHARE_FOR_WALKING = 0.03  # of a core
 
@@ -58,9 +61,18 @@ class LandlockBackend:
             for name, variable in _FOLDERS.items()
             if variable and blueprint["environment"][variable] == _DEFAULTS[variable]
         }
-        is_kept = self._is_guest or order.plan["is_kept"]
-        self.path_rules = PathRules(blueprint, view, self._folders, self.base_root, is_kept=is_kept)
-        self._folder_times: list[tuple[str, int]] = []
+        self.lists_programs = blueprint["executable"] is not None
+        own_root = self.own_folder + "/root"
+        self.path_rules = PathRules(blueprint, view, self._folders, [self.base_root, own_root])
+        self.redirects = Redirects(
+            blueprint,
+            self.path_rules,
+            scratch=self.folder,
+            base_root=self.base_root,
+            own_root=own_root,
+            own_files=files_of_cell(blueprint, order.plan, self.environment.get("HOME"))
+            | proc_files.STAND_INS,
+        )
         self._base_root_time = _time_of(self.base_root + "/etc")
         self.host_folders = [
             self.folder,
@@ -74,7 +86,7 @@ class LandlockBackend:
     def _make_folders(self) -> None:
         for folder in (self.folder, *self._folders):
             os.mkdir(folder, 0o700)
-        self._when_new = fingerprint(self._folders)
+        self._when_new = fingerprint([self.folder, *self._folders])
 
     def handles(self) -> list[int]:
         handles = [os.dup(self._parent), os.open(self.own_folder, os.O_PATH)]
@@ -96,9 +108,7 @@ class LandlockBackend:
         # A cleaner of the temporary folder changes one of these, and the cell is then not used.
         own_times = [self._base_root_time, _time_of(self.folder)]
         with self.brokering:
-            ruleset, times = self.path_rules.ruleset()
-        self._folder_times = times + own_times
-        return ruleset, self._folder_times
+            return self.path_rules.ruleset(), own_times
 
     def apply_masks(self, masks: Masks) -> bool:
         """Put masks in force. A masked file is known by its identity too, so it is found even if moved."""
@@ -132,10 +142,10 @@ class LandlockBackend:
             raise FileNotFoundError("something has cleaned the temporary folder")
         if self._is_guest:
             return self.path_rules.has_outgrown_rules
-        if fingerprint(self._folders) == self._when_new and not any(map(os.listdir, self._folders)):
-            # The rules name each file beside a hidden one.
-            is_outdated = self.path_rules.has_outgrown_rules or have_changed(self._folder_times)
-            return is_outdated or self.path_rules.have_programs_changed()
+        if fingerprint([self.folder, *self._folders]) == self._when_new and not any(
+            map(os.listdir, self._folders)
+        ):
+            return self.path_rules.has_outgrown_rules
         remove_tree(self.folder)
         self._make_folders()
         return True

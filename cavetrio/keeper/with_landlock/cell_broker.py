@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import errno
 import os
+from functools import partial
 
 from .. import arguments
 from ..attribute_calls import ATTRIBUTE_CALLS
 from ..cell_broker import CellBroker
+from . import interfaces
 from .attributes import change_attribute
+from .lookups import LOOKUP_CALLS, look_up, name_working_folder
 from .names import NAME_CALLS, change_name
 from .opening import OPEN_CALLS, Opener
 from .places import Places
-from .programs import check_program
+from .programs import start_program
+from .shortcuts import Shortcuts
 from .sockets import Sockets
+from .tracing import Tracer
+from .watches import Watches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,13 +57,32 @@ class LandlockBroker(CellBroker):
         self._places = Places(
             backend, trusts_landlock=link is not None, landlock_can_move=blueprint["landlock_abi"] > 1
         )
-        self._opener = Opener(blueprint, self, self._places)
-        self._sockets = Sockets(self, self._places)
+        places, self._tracer = self._places, Tracer(self)
+        shortcuts = Shortcuts(places)
+        self._opener = Opener(self, places, shortcuts, self._tracer)
+        self._sockets = sockets = Sockets(self, places)
+        self._watches = Watches(places)
+        self._handlers: dict[str, Callable[[Notification, str], None]] = {
+            **dict.fromkeys(OPEN_CALLS, self._opener.open),
+            **dict.fromkeys(LOOKUP_CALLS, partial(look_up, places, self._tracer)),
+            **dict.fromkeys(NAME_CALLS, partial(change_name, places, shortcuts.change_name)),
+            **dict.fromkeys(ATTRIBUTE_CALLS, partial(change_attribute, places)),
+            **dict.fromkeys(("execve", "execveat"), self._start_program),
+            **dict.fromkeys(("inotify_init", "inotify_init1"), self._watches.make),
+            **dict.fromkeys(("setsid", "setpgid"), self._make_group),
+            **dict.fromkeys(_TARGETS, self._act_on_process),
+            **sockets.handlers,
+            "getcwd": lambda call, _: name_working_folder(places, call),
+            "inotify_add_watch": self._watches.add,
+            "ioctl": self._control,
+            "mq_notify": self._join,
+            "umask": self._set_umask,
+        }
         backend.on_renewal = self._forget
 
     def _forget(self) -> None:
-        self._opener.forget()
-        self._sockets.forget()
+        for holder in (self._opener, self._sockets, self._watches, self._places):
+            holder.forget()
 
     def is_alone(self, call: Notification) -> bool:
         return len(self.backend.processes()) == 1
@@ -66,32 +91,41 @@ class LandlockBroker(CellBroker):
         self._sockets.connect(call)
 
     def broker(self, call: Notification, name: str) -> None:
+        if call.thread in self._tracer.expected:
+            self._tracer.expected.discard(call.thread)
+            return call.proceed()
         with self.backend.brokering:
-            self._route(call, name)
+            return self._handlers[name](call, name)
 
-    def _route(self, call: Notification, name: str) -> None:
-        if name in OPEN_CALLS:
-            self._opener.open(call, name)
-        elif name in NAME_CALLS:
-            change_name(self._places, call, name)
-        elif name in ATTRIBUTE_CALLS:
-            change_attribute(self._places, call, name)
-        elif name in ("execve", "execveat"):
-            if self.link:  # the template starts only its interpreter
-                check_program(self._places, self.guard, call, name)
-            call.proceed()
-        elif name in ("socket", "bind", "listen"):
-            getattr(self._sockets, "make" if name == "socket" else name)(call)
-        elif name == "mq_notify" and self.link is None:
-            self._admit(call)
-            call.answer()
-        elif name in ("setsid", "setpgid") and not self.backend.tree.is_dying:
-            call.proceed()
-        elif name in _TARGETS:
-            self._check_target(call, name)
-            call.proceed()  # a number, unlike a path, cannot change after we have looked
+    def _start_program(self, call: Notification, name: str) -> None:
+        self._places.forget_umask()  # a new process may have the id of one that has ended
+        if self.link:
+            start_program(self._places, self._tracer, self.guard, call, name)
         else:
-            call.answer(errno.EPERM)
+            call.proceed()  # the template starts only its interpreter
+
+    def _set_umask(self, call: Notification, name: str) -> None:
+        self._places.forget_umask()
+        call.proceed()
+
+    def _control(self, call: Notification, name: str) -> None:
+        """Answer an `ioctl`: one about the network's interfaces, or one that the filter refuses."""
+        if call.arguments[1] & 0xFFFF_FFFF in interfaces.REQUESTS:
+            return interfaces.answer_ioctl(call)
+        self.report(call, "syscall", name)
+        return call.answer(errno.ENOTTY)
+
+    def _join(self, call: Notification, name: str) -> None:
+        if self.link is None:
+            self._admit(call)
+        call.answer(errno.EPERM if self.link else 0)
+
+    def _make_group(self, call: Notification, name: str) -> None:
+        call.answer(errno.EPERM) if self.backend.tree.is_dying else call.proceed()
+
+    def _act_on_process(self, call: Notification, name: str) -> None:
+        self._check_target(call, name)
+        call.proceed()  # a number, unlike a path, cannot change after we have looked
 
     def _check_target(self, call: Notification, name: str) -> None:
         target = arguments.integer(call, _TARGETS[name])

@@ -30,7 +30,7 @@ class KnownFiles:
     """One cell's masked files, indexed by identity."""
 
     def __init__(self) -> None:
-        self._files: dict[
+        self.files: dict[
             Inode, tuple[str | None, int]
         ] = {}  # the mode, if it is not only pinned, and the birth
         self._carriers: dict[str, set[Inode | None]] = {"hidden": set(), "read": set()}
@@ -38,21 +38,21 @@ class KnownFiles:
 
     @property
     def has_any(self) -> bool:
-        return bool(self._files)
+        return bool(self.files)
 
     def update(self, masks: Masks, shielded: Iterable[str]) -> None:
         if masks["complete"]:
-            self._files, self._carriers = {}, {"hidden": set(), "read": set()}
+            self.files, self._carriers = {}, {"hidden": set(), "read": set()}
         kinds = (None, masks["pinned"]), ("read", masks["read_only"]), ("hidden", masks["hidden"])
         for mode, stamps in kinds:
             for path, ((device, inode, birth), *_) in stamps.items():
-                self._files[device, inode] = mode, birth
+                self.files[device, inode] = mode, birth
                 if not birth:
                     self._hold(path, (device, inode))
             above = {folder for path in stamps for folder in ancestors(path)}
             self._carriers[mode or "read"] |= {*map(_inode, above)} - {None}
-        self._files |= {inode: ("hidden", 0) for inode in map(_inode, shielded) if inode}
-        for unneeded in self._held.keys() - self._files.keys():
+        self.files |= {inode: ("hidden", 0) for inode in map(_inode, shielded) if inode}
+        for unneeded in self._held.keys() - self.files.keys():
             os.close(self._held.pop(unneeded))
 
     def _hold(self, path: str, inode: Inode) -> None:
@@ -64,7 +64,7 @@ class KnownFiles:
                 return
 
     def _find(self, path: str, folder: int | None) -> tuple[str | None, int] | None:
-        known = self._files.get(_inode(path, folder))  # type: ignore[arg-type]
+        known = self.files.get(_inode(path, folder))  # type: ignore[arg-type]
         if known and known[1]:
             found = status_of(path) if folder is None else status_of(path, folder)
             if found and found.identity[2] != known[1]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import resource
@@ -28,6 +29,8 @@ from ..level import fork_keeper, report_failure
 from . import process_tree
 from .backend import LandlockBackend
 from .cell_broker import LandlockBroker
+from .lookups import LOOKUP_CALLS, is_close_by
+from .places import open_own_descriptors
 from .scratch import choose_base, folder_times, make_base, remove_base
 
 TYPE_CHECKING = False
@@ -84,6 +87,11 @@ class _Landlock:
         self._umask = os.umask(0)  # each caller's own is applied instead
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
+        open_own_descriptors()
+        self.shortcuts: dict[str, Callable[[Notification], bool]] = {
+            name: functools.partial(_let_look_up_go_on, path_index)
+            for name, (_, _, path_index, _) in LOOKUP_CALLS.items()
+        }
         write_base_root(blueprint, base + "/root")
         self._base_root_times = folder_times(base + "/root")
         self._marks = itertools.count(process_tree.first_mark(), -1)
@@ -107,15 +115,7 @@ class _Landlock:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
         backend.tree.admit(os.getpid())
         os.chdir(backend.workspace)
-        # Only `open` is redirected to the base root, and programs ask whether these files exist.
-        own = {
-            name: value.removesuffix(path) + backend.base_root + path
-            for name, value in self._blueprint["environment"].items()
-            if (path := value.rpartition("=")[2]) in self._blueprint["files"]  # alone, or in an option
-            and path.startswith("/etc/")
-            and not backend.path_rules.is_granted(path)
-        }
-        return backend.path_rules.template_ruleset(), own | backend.environment
+        return backend.path_rules.template_ruleset(), backend.environment
 
     def adopt_template(self, pid: int) -> None:
         self._template = pid
@@ -173,6 +173,13 @@ class _Landlock:
         with link, proxy_link, contextlib.suppress(OSError):  # the supervisor may have hung up
             if failure:
                 report_failure(link, failure)  # only now, as it means that the cell's processes are gone
+
+
+def _let_look_up_go_on(path_index: int, call: Notification) -> bool:
+    """Let most look-ups go on without finding out whose they are."""
+    if is_left := is_close_by(call, path_index):
+        call.proceed()
+    return is_left
 
 
 def _leave() -> None:

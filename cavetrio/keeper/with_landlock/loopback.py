@@ -28,6 +28,11 @@ class Loopback:
         self._files: dict[str, int] = {}  # each is held, so that no other file gets its number
         self.address = os.readlink(folder + "/address") if is_shared else unused_address()
 
+    @property
+    def spare_address(self) -> str:
+        """For a second socket on one port. No client is sent there."""
+        return "127.63." + self.address.split(".", 2)[2]
+
     def share(self) -> None:
         if not self._is_shared:
             remove_tree(self._folder)  # an earlier try may have run out of room

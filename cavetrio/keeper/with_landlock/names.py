@@ -9,11 +9,15 @@ import stat
 from ...linux.libc import syscall
 from ...linux.processes import Descriptor
 from .. import arguments
-from .places import Places, exactly, path_of, umask_of
+from .places import Places, exactly, path_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ...linux.seccomp import Notification
+
+    Shortcut = Callable[[Notification, str, list[str], int], bool]
 
 _HERE = arguments.HERE
 _REMOVE_FOLDER = 0x200
@@ -40,21 +44,32 @@ NAME_CALLS: dict[str, tuple[str, tuple[int | tuple[int], ...]]] = {
 }
 
 
-def change_name(places: Places, call: Notification, name: str) -> None:
+def change_name(places: Places, shortcut: Shortcut, call: Notification, name: str) -> None:
     twin, sources = NAME_CALLS[name]
     call.arguments = tuple(each[0] if isinstance(each, tuple) else call.arguments[each] for each in sources)
     last = call.arguments[-1] & 0xFFFF_FFFF
     starts = (0, 2) if twin in ("linkat", "renameat2") else (0,)
     is_ours = len(starts) == 2 and not places.landlock_can_move
     try:
-        paths = [arguments.past_own_link(call, arguments.full_path(call, at, at + 1)) for at in starts]
-        if not is_ours and not any(places.may_need_help(path, writing=True) for path in paths):
-            return call.proceed()
+        paths = [places.path_in(call, at, at + 1) for at in starts]
+        is_ours = is_ours or (
+            twin == "symlinkat" and _target_of(places, call) != arguments.read_text(call, 2)
+        )
+        is_ordinary = all(map(places.is_ordinary, paths))
+    except OSError as error:
+        return places.leave_to_landlock(call, error)
+    if is_ordinary and not is_ours and places.is_left_to_landlock(reading=False, writing=True):
+        return call.proceed()
+    if is_ordinary and shortcut(call, twin, paths, last):
+        return None
+    try:
         reals = [places.resolve(path, follow=False) for path in paths]
         if twin == "linkat":
             with _source_of_link(places, call, paths[0]) as file:
                 reals[0] = path_of(file)
     except OSError as error:
+        if any(map(places.redirects.moved, paths)):
+            raise
         return places.leave_to_landlock(call, error)
     pairs = zip(paths, reals, strict=True)
     if not is_ours and not any(places.needs_help(path, real, writing=True) for path, real in pairs):
@@ -78,14 +93,10 @@ def change_name(places: Places, call: Notification, name: str) -> None:
                 call.check_waiting()
                 os.link(f"/proc/self/fd/{file}", names[1], dst_dir_fd=place.folder)
         elif twin == "renameat2":
-            if last & ~_NO_REPLACE_OR_EXCHANGE:
-                raise OSError(errno.EINVAL, "a whiteout")
             with places.reach_name(reals[0]) as source:
-                call.check_waiting()
-                old, new = map(os.fsencode, names)
-                syscall("renameat2", source.folder, old, place.folder, new, last)
+                rename_within(call, source.folder, names[0], place.folder, names[1], last)
         else:
-            _make_or_remove(call, twin, place.folder, names[0], last)
+            make_or_remove(places, call, twin, place.folder, names[0], last)
     return call.answer()
 
 
@@ -98,15 +109,37 @@ def _source_of_link(places: Places, call: Notification, path: str) -> Descriptor
     return exactly(places.resolve(path, follow=bool(flags & _FOLLOW) or path.endswith("/")))
 
 
-def _make_or_remove(call: Notification, twin: str, folder: int, name: str, last: int) -> None:
-    target = arguments.read_text(call, 2) if twin == "symlinkat" else ""
+def rename_within(call: Notification, source: int, old: str, target: int, new: str, flags: int) -> None:
+    """Rename between two folders that have been checked."""
+    if flags & ~_NO_REPLACE_OR_EXCHANGE:
+        raise OSError(errno.EINVAL, "a whiteout")
+    call.check_waiting()
+    syscall("renameat2", source, os.fsencode(old), target, os.fsencode(new), flags)
+
+
+def _target_of(places: Places, call: Notification) -> str:
+    """What a new symlink is to hold. The kernel follows it, so one into a private folder needs the real path.
+
+    A link in the host's folders that would dangle is kept as it is, as when an archive is unpacked.
+    """
+    written = arguments.read_text(call, 2)
+    if not written.startswith("/") or (moved := places.redirects.moved(written)) is None:
+        return written
+    link = places.path_in(call, 0, 1)
+    is_temporary = (places.redirects.moved(link) or link).startswith(places.backend.folder)
+    return moved if is_temporary or os.path.lexists(moved) else written
+
+
+def make_or_remove(places: Places, call: Notification, twin: str, folder: int, name: str, last: int) -> None:
+    """Change a name in a folder that has been checked."""
+    target = _target_of(places, call) if twin == "symlinkat" else ""
     call.check_waiting()
     if twin == "mkdirat":
-        os.mkdir(name, last & 0o1777 & ~umask_of(call), dir_fd=folder)
+        os.mkdir(name, last & 0o1777 & ~places.umask_of(call), dir_fd=folder)
     elif twin == "mknodat":
         if stat.S_IFMT(last & 0xFFFF) not in (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
             raise OSError(errno.EPERM, "a device")
-        os.mknod(name, last & 0o171777 & ~umask_of(call), dir_fd=folder)
+        os.mknod(name, last & 0o171777 & ~places.umask_of(call), dir_fd=folder)
     elif twin == "symlinkat":
         os.symlink(target, name, dir_fd=folder)
     elif last & ~_REMOVE_FOLDER:

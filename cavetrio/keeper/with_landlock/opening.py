@@ -12,24 +12,23 @@ import struct
 import time
 
 from ...linux import processes
-from ...linux.pathnames import lineage, trace
+from ...linux.pathnames import trace
 from ...linux.processes import Descriptor
 from .. import arguments
-from ..rights import SHOWN_IN_PROC
-from .places import CheckedName, Places, exactly, path_of, require, umask_of
+from . import proc_files
+from .places import CheckedName, Places, exactly, path_of, reopen, require
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ...linux.seccomp import Notification
-    from ...wire.blueprint import Blueprint
     from ..cell_broker import CellBroker
+    from .shortcuts import Shortcuts
+    from .tracing import Tracer
 
 # The arguments with the folder, the path, the flags and the mode.
 OPEN_CALLS = {"open": (None, 0, 1, 2), "openat": (0, 1, 2, 3), "creat": (None, 0, None, 1)}
 
 _CREAT_FLAGS = os.O_CREAT | os.O_WRONLY | os.O_TRUNC
-_ONLY_FOR_LOOKING_UP = os.O_CREAT | os.O_NOFOLLOW
-_ABOUT_THE_HOST = ("net", "mounts", "mountinfo", "mountstats", "cgroup", "ns")
 _TERMINAL_NUMBER = 0x8004_5430  # TIOCGPTN
 _MOST_TERMINALS = 64
 _PIPE_PAUSE = 0.005
@@ -39,13 +38,11 @@ _SPLICE_NONBLOCK = 2
 class Opener:
     """The handler of one cell's `open` calls."""
 
-    def __init__(self, blueprint: Blueprint, broker: CellBroker, places: Places) -> None:
+    def __init__(self, broker: CellBroker, places: Places, shortcuts: Shortcuts, tracer: Tracer) -> None:
         self._broker = broker
-        self._for_writing, self._for_reading = places, places.for_reading()
-        self._base_root = {
-            *blueprint["files"],
-            *(each for folder in blueprint["folders"] for each in lineage(folder)),
-        } - {"/"}
+        self._places = places
+        self._shortcuts = shortcuts
+        self._tracer = tracer
         # A descriptor of a closed one is dead, even if its name is reused.
         self._terminals: dict[str, int] = {}
 
@@ -56,57 +53,71 @@ class Opener:
     def open(self, call: Notification, name: str) -> None:
         folder_index, path_index, flags_index, mode_index = OPEN_CALLS[name]
         flags = _CREAT_FLAGS if flags_index is None else call.arguments[flags_index] & 0x7FFF_FFFF
-        if flags & os.O_PATH:
-            return call.proceed()  # it gives no more than `stat` does
-        if flags & os.O_ACCMODE == os.O_ACCMODE:
-            return call.answer(errno.EACCES)  # neither to read nor to write, so Landlock would check nothing
-        if flags & os.O_TRUNC and not flags & os.O_ACCMODE:
-            return call.answer(errno.EACCES)  # before ABI 3, Landlock would see only a read
+        places, access = self._places, flags & os.O_ACCMODE
+        if not flags & os.O_PATH:
+            if access == os.O_ACCMODE:
+                return call.answer(
+                    errno.EACCES
+                )  # neither to read nor to write, so Landlock would check nothing
+            if flags & os.O_TRUNC and not access:
+                return call.answer(errno.EACCES)  # before ABI 3, Landlock would see only a read
         try:
-            path = arguments.past_own_link(call, arguments.full_path(call, folder_index, path_index))
+            path = places.path_in(call, folder_index, path_index)
         except OSError as error:
-            return self._places(flags).leave_to_landlock(call, error)
+            return places.leave_to_landlock(call, error, reading=not access)
+        if flags & os.O_PATH:
+            return self._locate(call, path, path_index)
+        permissions = call.arguments[mode_index] & 0o1777
+        if places.is_ordinary(path):
+            if places.is_left_to_landlock(reading=not access, writing=bool(access or flags & os.O_CREAT)):
+                return call.proceed()
+            if self._shortcuts.open(call, path, flags, permissions):
+                return None
         if not path.startswith("/"):
             return call.answer(errno.ENOTDIR)  # it starts at a pipe or the like
-        return self._open_path(call, path, flags, call.arguments[mode_index] & 0o1777)
+        return self._open_path(call, path, flags, permissions)
 
-    def _places(self, flags: int) -> Places:
-        return self._for_writing if flags & os.O_ACCMODE else self._for_reading
+    def _locate(self, call: Notification, path: str, path_index: int) -> None:
+        """Answer an `open` with O_PATH. It gives no more than `stat` does, and cannot be handed over."""
+        if (actual := self._places.elsewhere(path, folders=False)) is None:
+            return call.proceed()
+        if not os.path.lexists(actual.rstrip("/")):
+            return call.answer(errno.ENOENT)
+        return self._tracer.repeat(call, {path_index: os.fsencode(actual)}, path)
 
     def _open_path(
         self, call: Notification, path: str, flags: int, permissions: int, *, is_first: bool = True
     ) -> None:
-        places, writing = self._places(flags), bool(flags & (os.O_ACCMODE | os.O_CREAT))
-        plain = os.path.normpath(path)
-        if plain.startswith(("/proc/", "/dev/")) and not places.is_moved(plain):
+        places, reading = self._places, not flags & os.O_ACCMODE
+        writing = not reading or bool(flags & os.O_CREAT)
+        plain, moved = os.path.normpath(path), places.redirects.moved(path)
+        if (plain + "/").startswith(("/proc/", "/dev/")) and not moved:
             if link := arguments.own_link(call, plain):
                 return self._open_again(call, link, flags)
-            if plain.startswith("/proc/"):
+            if plain.startswith("/proc"):
                 return self._open_in_proc(call, plain, flags, is_first)
-            if plain == "/dev/tty" and not places.trusts_landlock:
+            if plain == "/dev/tty" and not places.trusts_landlock(reading=reading):
                 return self._open_terminal(call, self._controlling_terminal(call), flags)
             if plain == "/dev/ptmx" or plain in self._terminals:
                 return self._open_terminal(call, plain, flags)
-        if (
-            plain in self._base_root
-            and not writing
-            and not places.is_moved(plain)
-            and not places.path_rules.shows_the_hosts(plain)
-        ):
-            with exactly(places.backend.base_root + plain) as file:
+        if not writing and (copy := places.redirects.stand_in(os.path.normpath(moved or path), folders=True)):
+            with exactly(copy) as file:
                 return _hand_over(call, file, flags)
-        if not places.may_need_help(plain, writing=writing):
-            return call.proceed()
+        if not (writing or moved or places.is_in_view(path)):
+            return call.answer(errno.ENOENT)
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         wants_folder = path.endswith("/")
         follow = wants_folder or not (flags & os.O_NOFOLLOW or is_exclusive)
         try:
             real = places.resolve(path, follow=follow)
         except OSError as error:
-            return places.leave_to_landlock(call, error)
-        if not places.needs_help(plain, real, writing=writing):
+            if moved:
+                raise
+            return places.leave_to_landlock(call, error, reading=reading)
+        is_from_a_copy = any(map(places.redirects.is_in_a_copy, call.starts.values()))
+        if not (is_from_a_copy or places.needs_help(path, real, reading=reading, writing=writing)):
             return call.proceed()
-        if is_first and follow and real != plain and (own := _way_into_proc(path)):
+        if is_first and follow and real != plain and (own := _way_into_proc(moved or path)):
             return self._open_path(
                 call, arguments.past_own_link(call, own), flags, permissions, is_first=False
             )
@@ -126,7 +137,7 @@ class Opener:
             if not flags & os.O_CREAT:
                 raise
             require(place.mode, writing=True)
-            permissions &= ~umask_of(call)
+            permissions &= ~self._places.umask_of(call)
             call.check_waiting()
             try:
                 made = os.open(place.name, flags | os.O_EXCL, permissions, dir_fd=place.folder)
@@ -156,62 +167,44 @@ class Opener:
                 os.close(pipe)
                 raise
         is_nameless = flags & os.O_TMPFILE == os.O_TMPFILE
-        return _hand_over(call, file, flags, permissions & ~umask_of(call) if is_nameless else 0)
+        return _hand_over(call, file, flags, permissions & ~self._places.umask_of(call) if is_nameless else 0)
 
     def _open_again(self, call: Notification, link: str, flags: int) -> None:
         """Open /dev/stdout or its like, whose file may be one that we opened."""
-        places, writing = self._places(flags), bool(flags & os.O_ACCMODE)
+        places, writing = self._places, bool(flags & os.O_ACCMODE)
         with Descriptor(link) as file:
             real = path_of(file)
             if real in self._terminals:
                 return self._open_terminal(call, real, flags)
-            if real.startswith("pipe:") and not places.trusts_landlock:
+            if real.startswith("pipe:") and not places.trusts_landlock(reading=not writing):
                 return _hand_over(call, file, flags)
-            if not real.startswith("/") or not places.needs_help(real, real, writing=writing):
-                return places.leave_to_landlock(call)
+            if not real.startswith("/") or not places.needs_help(
+                real, real, reading=not writing, writing=writing
+            ):
+                return places.leave_to_landlock(call, reading=not writing)
             return self._open_found(call, file, places.check_file(file, writing=writing), flags, 0o600)
 
     def _open_in_proc(self, call: Notification, path: str, flags: int, is_first: bool) -> None:
-        """Open a path in /proc.
-
-        A Landlock rule there would show every process of the host, and the other calls' command lines.
-        """
-        first, *rest = path.split("/")[2:]
-        if first in ("self", "thread-self"):
-            process = str(processes.status_field(call.thread, b"Tgid"))
-            first, rest = process, rest if first == "self" else ["task", str(call.thread), *rest]
-        if rest == ["cgroup"] and first.isdigit() and not flags & os.O_ACCMODE:
-            with exactly(os.devnull) as empty:  # DuckDB does not start if it cannot be read
-                return _hand_over(call, empty, flags)
+        places, tree = self._places, self._places.backend.tree
+        if path == "/proc":  # the list of ids, which `stat` would find one by one
+            with exactly(path) as folder:
+                return _hand_over(call, folder, flags)
+        first, rest = proc_files.split(call, path)
         if first.isdigit() and len(rest) == 2 and rest[0] == "fd":
-            return self._open_anothers_pipe(call, int(first), rest[1], flags)
-        if flags & os.O_ACCMODE or any(name in _ABOUT_THE_HOST for name in rest if first != "sys"):
-            raise OSError(errno.EACCES, "not shown")
-        if first not in SHOWN_IN_PROC and not first.isdigit():
-            raise OSError(errno.EACCES, "not shown")
-        places, tree = self._places(flags), self._for_reading.backend.tree
-        if {"exe", "cwd", "root"} & set(rest) and first != "sys":
-            if places.trusts_landlock or not (is_first and first.isdigit() and int(first) in tree):
-                return places.leave_to_landlock(call)
+            with proc_files.find_pipe(tree, int(first), rest[1]) as pipe:
+                return _hand_over(call, pipe, flags)
+        if flags & os.O_ACCMODE:
+            raise OSError(errno.EACCES, "read-only")
+        if first.isdigit() and rest and (own := f"/proc/self/{rest[-1]}") in proc_files.STAND_INS:
+            with exactly(places.redirects.own_copy(own)) as file:
+                return _hand_over(call, file, flags)
+        if first.isdigit() and {"exe", "cwd", "root"} & set(rest):
+            if not (is_first and int(first) in tree):
+                return places.leave_to_landlock(call, reading=True)
             target = os.path.join(os.readlink(f"/proc/{first}/{rest[0]}"), *rest[1:])
             return self._open_path(call, target, flags, 0o600, is_first=False)
-        with exactly("/".join(["/proc", first, *rest])) as file:
-            # Asked after the file is found, which stays that process's even if its number is reused.
-            if first.isdigit() and int(first) not in tree:
-                raise OSError(errno.ENOENT, "not this call's")
-            if first == "sys" and not os.fstat(file).st_mode & stat.S_IROTH:
-                raise OSError(errno.EACCES, "for root alone")
-            _hand_over(call, file, flags)
-
-    def _open_anothers_pipe(self, call: Notification, pid: int, number: str, flags: int) -> None:
-        """Open a nameless pipe that another of the call's processes holds, as a session's shell does."""
-        with exactly(f"/proc/{pid}/fd") as folder:  # which stays that process's even if its number is reused
-            if pid not in self._for_reading.backend.tree:
-                raise OSError(errno.ENOENT, "not this call's")
-            with Descriptor(os.open(number, os.O_PATH, dir_fd=folder)) as file:
-                if not os.readlink(f"/proc/self/fd/{file}").startswith("pipe:"):
-                    raise OSError(errno.EACCES, "not shown")
-                _hand_over(call, file, flags)
+        with proc_files.find(call, tree, first, rest) as file:
+            return _hand_over(call, file, flags)
 
     def _controlling_terminal(self, call: Notification) -> str:
         """The path of the caller's terminal. To us, /dev/tty would mean our own."""
@@ -242,14 +235,9 @@ def _way_into_proc(path: str) -> str | None:
     return next(ways, None)
 
 
-def _reopen(file: int, flags: int, permissions: int = 0) -> int:
-    """Open the very file that has been examined. For a symlink, this fails as O_NOFOLLOW does."""
-    return os.open(f"/proc/self/fd/{file}", flags & ~_ONLY_FOR_LOOKING_UP | os.O_NOCTTY, permissions)
-
-
 def _hand_over(call: Notification, file: int, flags: int, permissions: int = 0) -> None:
     call.check_waiting()
-    _give(call, _reopen(file, flags, permissions), flags)
+    _give(call, reopen(file, flags, permissions), flags)
 
 
 def _open_pipe(call: Notification, pipe: int, flags: int) -> None:
@@ -258,7 +246,7 @@ def _open_pipe(call: Notification, pipe: int, flags: int) -> None:
         while True:
             call.check_waiting()
             try:
-                opened = _reopen(pipe, flags | os.O_NONBLOCK)
+                opened = reopen(pipe, flags | os.O_NONBLOCK)
                 break
             except OSError as error:
                 if error.errno != errno.ENXIO:  # no reader yet
@@ -286,4 +274,4 @@ def _wait_for_a_writer(call: Notification, reader: int) -> None:
 
 
 def _give(call: Notification, opened: int, flags: int) -> None:
-    call.give(opened, close_on_exec=bool(flags & os.O_CLOEXEC))
+    call.give(opened, close_on_exec=flags & os.O_CLOEXEC)

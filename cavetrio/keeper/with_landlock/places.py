@@ -12,6 +12,8 @@ import os
 from ...linux import processes
 from ...linux.paths import locate_exactly
 from ...linux.processes import Descriptor
+from .. import arguments
+from .path_rules import DELETED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,12 +22,25 @@ if TYPE_CHECKING:
     from .path_rules import PathRules
 
 _ROOT = os.open("/", os.O_PATH)
-_SHARED_MEMORY = "/dev/shm"
-_DELETED = " (deleted)"
+_ONLY_FOR_LOOKING_UP = os.O_CREAT | os.O_NOFOLLOW
+_KERNELS = ("/proc/", "/dev/")
+_MOST_REMEMBERED = 20_000
+_own_descriptors: list[int] = []  # the keeper's /proc/self/fd, which is slow to look up each time
+
+
+def open_own_descriptors() -> None:
+    """Call this once in the keeper, after it has been forked."""
+    _own_descriptors[:] = [os.open("/proc/self/fd", os.O_PATH)]
 
 
 def path_of(descriptor: int) -> str:
-    return os.readlink(f"/proc/self/fd/{descriptor}")
+    return os.readlink(f"{descriptor:d}", dir_fd=_own_descriptors[0])
+
+
+def reopen(file: int, flags: int, permissions: int = 0) -> int:
+    """Open the very file that has been examined. For a symlink, this fails as O_NOFOLLOW does."""
+    flags = flags & ~_ONLY_FOR_LOOKING_UP | os.O_NOCTTY
+    return os.open(f"{file:d}", flags, permissions, dir_fd=_own_descriptors[0])
 
 
 def exactly(real: str) -> Descriptor:
@@ -64,56 +79,107 @@ def require(mode: str | None, *, writing: bool) -> None:
         raise OSError(errno.EROFS, "read-only")
 
 
-def umask_of(call: Notification) -> int:
-    return int(str(processes.status_field(call.thread, b"Umask")), 8)
-
-
 class Places:
-    """A resolver of one system call's paths, which checks each against the cell's rules."""
+    """A resolver of one cell's paths, which checks each against the cell's rules."""
 
     def __init__(self, backend: LandlockBackend, *, trusts_landlock: bool, landlock_can_move: bool) -> None:
         self.backend = backend
         self.path_rules = backend.path_rules
+        self.redirects = backend.redirects
         self.landlock_can_move = landlock_can_move
         self._trusts_landlock = trusts_landlock
-        self._is_for_reading = False
-        self._has_own_shared_memory = not backend.path_rules.is_granted(_SHARED_MEMORY)
+        self._ordinary: dict[str, bool] = {}  # by folder, as it was spelt
+        self._umask = (0, 0)  # a thread, and its mask
 
-    def for_reading(self) -> Places:
-        places = Places(
-            self.backend, trusts_landlock=self._trusts_landlock, landlock_can_move=self.landlock_can_move
-        )
-        places._is_for_reading = True
-        return places
+    def forget(self) -> None:
+        self._ordinary.clear()
+        self.forget_umask()
 
-    @property
-    def trusts_landlock(self) -> bool:
+    def forget_umask(self) -> None:
+        self._umask = (0, 0)
+
+    def umask_of(self, call: Notification) -> int:
+        if self._umask[0] != call.thread:
+            status = processes.read_proc(f"/proc/{call.thread}/status")
+            mask = int(str(processes.proc_field(status, b"Umask")), 8)
+            if processes.proc_field(status, b"Threads") > 1:
+                return mask  # another thread's change may be under way
+            self._umask = call.thread, mask
+        return self._umask[1]
+
+    def trusts_landlock(self, *, reading: bool = False) -> bool:
         """Whether the worker's own rules are sure to refuse all that must be refused."""
-        path_rules = self.path_rules
-        is_too_wide = path_rules.has_outgrown_rules or (self._is_for_reading and path_rules.guards_every_read)
-        return self._trusts_landlock and not is_too_wide
+        rules = self.path_rules
+        return self._trusts_landlock and not (rules.has_outgrown_rules or (reading and rules.hides_files))
 
-    def is_moved(self, path: str) -> bool:
-        """Whether it is in /dev/shm, which the C library insists on, and each cell has a folder for."""
-        return self._has_own_shared_memory and (path + "/").startswith(_SHARED_MEMORY + "/")
+    def is_left_to_landlock(self, *, reading: bool, writing: bool) -> bool:
+        """Whether Landlock gives the right answer wherever such a call's path leads."""
+        return self.trusts_landlock(reading=reading) and not (writing and self.path_rules.guards_writes)
 
-    def may_need_help(self, path: str, *, writing: bool) -> bool:
-        """False if it is not even worth resolving the path."""
-        path_rules = self.path_rules
-        helps = path_rules.helps_to_read or (writing and path_rules.helps_to_write)
-        return helps or not self.trusts_landlock or self.is_moved(path)
-
-    def needs_help(self, path: str, real: str, *, writing: bool) -> bool:
+    def needs_help(self, path: str, real: str, *, reading: bool = False, writing: bool) -> bool:
         return (
-            not self.trusts_landlock
-            or self.is_moved(path)
-            or not self.path_rules.is_left_to_landlock(real, writing=writing)
+            not self.trusts_landlock(reading=reading)
+            or self.redirects.moved(path) is not None
+            or (writing and self.path_rules.is_guarded(real))
+        )
+
+    def absolute(self, call: Notification, folder_index: int | None, written: str) -> str:
+        """Make a path argument absolute, as the caller means it."""
+        if not written or written[0] == "/":
+            return arguments.absolute(call, folder_index, written)
+        start = arguments.start_of(call, folder_index)
+        shown = self.redirects.shown(start)
+        if shown != start and (".." in written or self.redirects.is_in_a_copy(start)):
+            start = shown
+        return f"{start.rstrip('/')}/{written}"
+
+    def path_in(self, call: Notification, folder_index: int | None, path_index: int) -> str:
+        path = self.absolute(call, folder_index, arguments.read_text(call, path_index))
+        return arguments.past_own_link(call, path)
+
+    def is_ordinary(self, path: str) -> bool:
+        """Whether it is absolute, in a granted folder, and means the same to the keeper and the kernel.
+
+        The answer only chooses the way in which a call is judged.
+        """
+        folder, _, name = path.rpartition("/")
+        if (known := self._ordinary.get(folder)) is None:
+            if len(self._ordinary) >= _MOST_REMEMBERED:
+                self._ordinary.clear()
+            known = self._ordinary[folder] = self._is_ordinary_folder(folder)
+        return known and name != ".."
+
+    def _is_ordinary_folder(self, folder: str) -> bool:
+        plain, redirects = os.path.normpath(folder), self.redirects
+        if not folder.startswith("/") or (plain + "/").startswith(_KERNELS) or redirects.has_stand_ins(plain):
+            return False
+        if redirects.moved(folder + "/name") is not None:
+            return False
+        return self.path_rules.is_granted(plain) or self.path_rules.is_granted(os.path.realpath(folder))
+
+    def elsewhere(self, path: str, *, folders: bool) -> str | None:
+        """The private file or the stand-in that a path means, if it does."""
+        moved = self.redirects.moved(path)
+        return self.redirects.stand_in(os.path.normpath(moved or path), folders=folders) or moved
+
+    def is_in_view(self, path: str) -> bool:
+        """Whether the `namespaces` level would show something at this path, if the host has it."""
+        plain, is_granted = os.path.normpath(path), self.path_rules.is_granted
+        if is_granted(plain) or self.redirects.is_on_the_way(plain) or (plain + "/").startswith(_KERNELS):
+            return True
+        folder, _, name = path.rstrip("/").rpartition("/")
+        ways = os.path.join(os.path.realpath(folder or "/"), name), os.path.realpath(path)
+        return any(
+            is_granted(way) or self.redirects.is_on_the_way(way) or way.startswith(_KERNELS) for way in ways
         )
 
     def resolve(self, path: str, *, follow: bool) -> str:
-        """The real path. Its last name need not exist."""
-        if self.is_moved(path):
-            path = self.backend.folder + "/shm" + path.removeprefix(_SHARED_MEMORY)
+        """The real path that a caller's path leads to. Its last name need not exist."""
+        return self.follow(self.redirects.moved(path) or path, follow=follow)
+
+    @staticmethod
+    def follow(path: str, *, follow: bool) -> str:
+        """The same for one of the host's paths."""
         folder, _, name = path.rstrip("/").rpartition("/")
         if follow or name in ("", ".", ".."):
             try:
@@ -136,6 +202,9 @@ class Places:
     def check_file(self, file: int, *, writing: bool, tries: int = 8) -> str | None:
         """Raises unless the cell may do this to a file that we hold. Returns its mode."""
         real = path_of(file)
+        if mode := self.path_rules.plain_mode(real, os.fstat(file)):
+            require(mode, writing=writing)
+            return mode
         try:
             with self.reach(real, writing=writing) as place:
                 if os.path.samestat(os.lstat(place.name, dir_fd=place.folder), os.fstat(file)):
@@ -144,17 +213,19 @@ class Places:
             pass
         if tries and path_of(file) != real:
             return self.check_file(file, writing=writing, tries=tries - 1)  # it has just been moved
-        if not real.endswith(_DELETED):
+        if not real.endswith(DELETED):
             raise OSError(errno.EACCES, "it is not where it seems to be")
-        mode = self.path_rules.mode(real.removesuffix(_DELETED))
+        mode = self.path_rules.mode(real.removesuffix(DELETED))
         require(mode, writing=writing)
         return mode
 
-    def leave_to_landlock(self, call: Notification, otherwise: OSError | None = None) -> None:
+    def leave_to_landlock(
+        self, call: Notification, otherwise: OSError | None = None, *, reading: bool = False
+    ) -> None:
         """Let the kernel judge the call, where Landlock can be trusted with it.
 
         This also suits a call whose path we could not follow: the kernel has the right answer to that.
         """
-        if not self.trusts_landlock:
+        if not self.trusts_landlock(reading=reading):
             raise otherwise or OSError(errno.EACCES, "Landlock would allow too much")
         call.proceed()

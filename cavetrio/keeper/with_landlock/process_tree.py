@@ -49,6 +49,12 @@ def _own_children() -> list[int]:
     return _children_of_thread(os.getpid(), os.getpid())
 
 
+def _has_ended(child: int) -> bool:
+    """Ask without collecting it, which would take a traced child's stop from the thread that awaits it."""
+    event = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return event is not None and event.si_code != os.CLD_TRAPPED
+
+
 def _signal_group_of(pid: int, number: int) -> None:
     """Signal a process's whole group at once, so that no fork slips past.
 
@@ -112,8 +118,7 @@ class ProcessTree:
 
     def reap(self) -> list[tuple[int, int, resource.struct_rusage]]:
         with _orphans_lock:
-            ended = [os.wait4(pid, os.WNOHANG) for pid in _own_children() if pid in self]
-        return [each for each in ended if each[0]]
+            return [os.wait4(pid, 0) for pid in _own_children() if pid in self and _has_ended(pid)]
 
     def kill(self, *, but: Collection[int]) -> None:
         """Kill the processes, and wait until they have gone."""

@@ -13,7 +13,7 @@ import stat
 from ...linux import landlock
 from .. import arguments, connector
 from ..cell_broker import Refused
-from .places import exactly, umask_of
+from .places import exactly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,19 +35,16 @@ class SocketFiles:
     def bind(self, call: Notification, held: socket.socket, written: str) -> None:
         if self._loopback.forget_files(deleted_only=True) >= _MOST_FILES:
             raise OSError(errno.ENOBUFS, "too many socket files")
-        places, path = self._places, _full_path(call, written)
-        real = places.resolve(path, follow=False)
+        places = self._places
+        real = places.resolve(_full_path(places, call, written), follow=False)
         if os.path.lexists(real):
             raise OSError(errno.EADDRINUSE, "it exists")
-        permissions = os.fstat(held.fileno()).st_mode & 0o777 & ~umask_of(call)
+        permissions = os.fstat(held.fileno()).st_mode & 0o777 & ~places.umask_of(call)
         with places.reach_name(real) as place:
             call.check_waiting()
             # The file is born with this mode, which no worker can give to one that it puts in its place.
             os.fchmod(held.fileno(), stat.S_ISUID | permissions)
-            if places.needs_help(path, real, writing=True) or written.startswith(("/proc/", "/dev/fd/")):
-                _bind_from(f"/proc/self/fd/{place.folder}", held, place.name, os.path.dirname(real))
-            else:  # as it was written, since programs hand on what `getsockname` says
-                _bind_from(arguments.start_link(call, None), held, written, os.path.dirname(real))
+            _bind_from(f"/proc/self/fd/{place.folder}", held, place.name, os.path.dirname(real))
             with place.find() as file:
                 status = os.fstat(file)
                 if stat.S_ISSOCK(status.st_mode) and status.st_mode & stat.S_ISUID:
@@ -55,7 +52,7 @@ class SocketFiles:
                     self._loopback.add_file(file)
 
     def connect(self, call: Notification, held: socket.socket, written: str) -> None:
-        real = self._places.resolve(_full_path(call, written), follow=True)
+        real = self._places.resolve(_full_path(self._places, call, written), follow=True)
         if not self._places.path_rules.is_granted(real):
             raise OSError(errno.ENOENT, "outside the grants")
         with exactly(real) as file:
@@ -67,8 +64,8 @@ class SocketFiles:
             connector.connect_to_file(held.fileno(), file)
 
 
-def _full_path(call: Notification, written: str) -> str:
-    return arguments.past_own_link(call, arguments.absolute(call, None, written))
+def _full_path(places: Places, call: Notification, written: str) -> str:
+    return arguments.past_own_link(call, places.absolute(call, None, written))
 
 
 def _bind_from(start: str, held: socket.socket, path: str, folder: str) -> None:

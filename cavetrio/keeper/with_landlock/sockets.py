@@ -1,24 +1,28 @@
 """A call's sockets, on the host's network. The keeper makes each, and holds it until it has its role.
 
 A call's servers listen on a loopback address of its own, and that is where its connections to 127.0.0.1 go.
+An IPv6 socket uses the same address, in its mapped form.
 """
 
 from __future__ import annotations
 
-import _thread
 import errno
 import os
 import select
 import socket
+import struct
 
-from ...linux.processes import Descriptor, poll_one
+from ...linux.processes import poll_one
 from .. import connector
 from ..cell_broker import Refused
+from .imitations import Imitations, give_address
 from .loopback import unused_address
 from .socket_files import SocketFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ...linux.seccomp import Notification
     from ..cell_broker import CellBroker
     from .places import Places
@@ -26,9 +30,14 @@ if TYPE_CHECKING:
 _TYPE = 0xF
 _MOST_HELD = 1024
 _SETTLING_MS = 10
-_NAME_SERVER = ("127.0.0.1", 53)
-_NAME_PATIENCE = 30.0
-_MOST_NAME_CLIENTS = 64
+_FEW_IMITATIONS, _MOST_IMITATIONS = 16, 256
+_LONGEST_NAME = 108
+_MAPPED = "::ffff:"  # before an IPv4 address, as an IPv6 socket spells it
+# By level. A source route, a multicast group or a device would put packets on the host's network.
+_HARMLESS_OPTIONS = {
+    socket.SOL_IP: (1, 2, 10, 11, 24),  # TOS, TTL, MTU_DISCOVER, RECVERR, BIND_ADDRESS_NO_PORT
+    socket.IPPROTO_IPV6: (16, 23, 25, 26, 67),  # UNICAST_HOPS, MTU_DISCOVER, RECVERR, V6ONLY, TCLASS
+}
 
 
 class Sockets:
@@ -42,26 +51,75 @@ class Sockets:
         self._listening: set[str] = set()
         self._guards: dict[int, socket.socket] = {}  # by port
         self._files = SocketFiles(places)
-        self._name_clients: set[socket.socket] = set()
+        self._imitations = Imitations(broker, places.backend.name_server)
+        self._next_clear_out = _FEW_IMITATIONS
+        self._shown: dict[str, bytes] = {}  # the addresses that Unix sockets were asked to take
+        self._sole_family: dict[int, int] = {}  # by port, if its server asked to serve only that family
+        self.handlers: dict[str, Callable[[Notification, str], None]] = {
+            "socket": self._make,
+            "bind": self._bind,
+            "listen": self._listen,
+            "getsockname": self._show_address,
+            "setsockopt": self._set_option,
+            "sendto": self._send,
+            "recvfrom": self._receive,
+            "recvmsg": self._receive,
+        }
 
     def forget(self) -> None:
-        self._held.clear()
-        self._listening.clear()
-        self._guards.clear()
+        for held in (self._held, self._listening, self._guards, self._shown, self._sole_family):
+            held.clear()
+        self._imitations.drop(list(self._imitations.by_name))
         self._loopback.forget_files()
 
-    def make(self, call: Notification) -> None:
+    def _make(self, call: Notification, _: str) -> None:
         family, kind, protocol = (each & 0xFFFF_FFFF for each in call.arguments[:3])
+        if family == socket.AF_NETLINK or kind & _TYPE == socket.SOCK_DGRAM:
+            return self._imitate(call, family, kind)
         if len(self._held) + len(self._listening) >= _MOST_HELD and not self._drop_closed():
             raise OSError(errno.ENOBUFS, "too many sockets that are not connected")
         call.check_waiting()
         made = socket.socket(family, kind & (_TYPE | socket.SOCK_NONBLOCK), protocol)
         self._held[os.readlink(f"/proc/self/fd/{made.fileno()}")] = made
-        call.give(os.dup(made.fileno()), close_on_exec=bool(kind & socket.SOCK_CLOEXEC))
+        call.give(os.dup(made.fileno()), close_on_exec=kind & socket.SOCK_CLOEXEC)
+        return None
+
+    def _imitate(self, call: Notification, family: int, kind: int) -> None:
+        made = self._imitations.by_name
+        if len(made) >= self._next_clear_out:
+            self._drop_closed()
+            self._next_clear_out = min(2 * len(made) + _FEW_IMITATIONS, _MOST_IMITATIONS)
+        if len(made) >= _MOST_IMITATIONS:
+            raise OSError(errno.ENOBUFS, "too many UDP and netlink sockets")
+        self._imitations.make(call, family, kind)
+
+    def _show_address(self, call: Notification, _: str) -> None:
+        name = _name_of(call) if self._shown or self._imitations.by_name else ""
+        imitation = self._imitations.by_name.get(name)
+        if (address := imitation.address if imitation else self._shown.get(name)) is None:
+            return call.proceed()
+        give_address(call, call.arguments[1], call.arguments[2], address)
+        return call.answer()
+
+    def _set_option(self, call: Notification, _: str) -> None:
+        level, option = (each & 0xFFFF_FFFF for each in call.arguments[1:3])
+        if _name_of(call) in self._imitations.by_name:
+            return call.answer()
+        return call.proceed() if option in _HARMLESS_OPTIONS[level] else call.answer(errno.ENOPROTOOPT)
+
+    def _send(self, call: Notification, _: str) -> None:
+        if imitation := self._imitations.by_name.get(_name_of(call)):
+            self._imitations.check_destination(call, imitation, 4)
+        call.proceed()  # each socket that a call can have ignores the address
+
+    def _receive(self, call: Notification, name: str) -> None:
+        if self._imitations.by_name and (imitation := self._imitations.by_name.get(_name_of(call))):
+            return self._imitations.receive(call, name, imitation)
+        return call.proceed()
 
     def _drop_closed(self) -> bool:
         """Let go of the sockets that the call has closed. True if there were any."""
-        unused = set(self._held) | self._listening
+        unused = {*self._held, *self._listening, *self._shown, *self._imitations.by_name}
         for pid in self._places.backend.processes():
             try:
                 numbers = os.listdir(f"/proc/{pid}/fd")
@@ -70,6 +128,8 @@ class Sockets:
             unused -= {_link_or_nothing(f"/proc/{pid}/fd/{number}") for number in numbers}
         for name in unused:
             self._held.pop(name, None)
+            self._shown.pop(name, None)
+        self._imitations.drop(unused)
         self._listening -= unused
         return bool(unused)
 
@@ -81,34 +141,83 @@ class Sockets:
             raise OSError(otherwise, "it has its role")
         return name, held
 
-    def bind(self, call: Notification) -> None:
-        _, held = self._find(call, errno.EINVAL)
+    def _bind(self, call: Notification, _: str) -> None:
+        if imitation := self._imitations.by_name.get(_name_of(call)):
+            return self._imitations.bind(call, imitation)
+        name, held = self._find(call, errno.EINVAL)
         address = connector.Address(call)
-        if held.family == socket.AF_UNIX and address.path:
-            self._files.bind(call, held, address.path)
-            return call.answer()
-        if held.family == socket.AF_UNIX or not address.is_local:
+        if held.family == socket.AF_UNIX:
+            self._bind_unix(call, name, held, address)
+        elif not address.is_local:
             raise OSError(errno.EADDRNOTAVAIL, "not the call's own")
-        try:
-            held.bind((self._loopback.address, address.port))
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE or not self._drop_closed():
-                raise
-            held.bind((self._loopback.address, address.port))
-        call.answer()
+        else:
+            self._bind_port(held, address)
+        return call.answer()
 
-    def listen(self, call: Notification) -> None:
+    def _bind_unix(
+        self, call: Notification, name: str, held: socket.socket, address: connector.Address
+    ) -> None:
+        if len(self._shown) >= _MOST_HELD and not self._drop_closed():
+            raise OSError(errno.ENOBUFS, "too many sockets with names")
+        if address.path:
+            self._files.bind(call, held, address.path)
+            self._shown[name] = address.raw[:2] + os.fsencode(address.path) + b"\0"
+        else:
+            asked = address.raw[2:] or b"\0" + os.urandom(3).hex()[:5].encode()  # as the kernel would choose
+            held.bind(self._own_abstract_name(asked))
+            self._shown[name] = address.raw[:2] + asked
+
+    def _own_abstract_name(self, asked: bytes) -> bytes:
+        """Abstract names are the whole host's, so each of ours starts with the loopback's address."""
+        start = f"\0cavetrio-{self._loopback.address}-".encode()
+        if len(start + asked) <= _LONGEST_NAME:
+            return start + asked
+        from hashlib import sha256
+
+        return start + sha256(asked).hexdigest().encode()
+
+    def _own_host(self, held: socket.socket, host: str) -> str:
+        """Let a socket use one of our IPv4 addresses, and return that as the socket spells it."""
+        if held.family == socket.AF_INET:
+            return host
+        if _is_ipv6_only(held):
+            held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        return _MAPPED + host
+
+    def _bind_port(self, held: socket.socket, address: connector.Address) -> None:
+        serves_both = address.host == "::" and not _is_ipv6_only(held)
+        host, port = self._own_host(held, self._loopback.address), address.port
+        try:
+            held.bind((host, port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            self._drop_closed()
+            try:
+                held.bind((host, port))
+            except OSError:
+                if serves_both or self._sole_family.get(port, held.family) == held.family:
+                    raise
+                # A server with a socket for each family. The first takes the clients of both.
+                held.bind((self._own_host(held, self._loopback.spare_address), port))
+                return
+        self._sole_family.pop(port := held.getsockname()[1], None)
+        if not serves_both:
+            self._sole_family[port] = held.family
+
+    def _listen(self, call: Notification, _: str) -> None:
         if _name_of(call) in self._listening:
             return call.answer()
         name, held = self._find(call, errno.EINVAL)
-        if held.family == socket.AF_INET and not held.getsockname()[1]:
-            held.bind((self._loopback.address, 0))
-        place = held.getsockname()  # a failed `connect` can leave it bound to any address, or an abstract one
-        if not (
-            place[0] == self._loopback.address
-            if held.family == socket.AF_INET
-            else place and isinstance(place, str)
-        ):
+        if held.family == socket.AF_UNIX:
+            is_own = name in self._shown
+        else:
+            if not held.getsockname()[1]:
+                held.bind((self._own_host(held, self._loopback.address), 0))
+            # A failed `connect` can leave it bound to any address.
+            host = held.getsockname()[0].removeprefix(_MAPPED)
+            is_own = host in (self._loopback.address, self._loopback.spare_address)
+        if not is_own:
             raise OSError(errno.EINVAL, "not bound to a place of the call's own")
         held.listen(min(call.arguments[1] & 0xFFFF_FFFF, 0x7FFF_FFFF))  # the kernel has its own cap
         self._listening.add(name)
@@ -116,18 +225,21 @@ class Sockets:
         call.answer()
 
     def connect(self, call: Notification) -> None:
+        if imitation := self._imitations.by_name.get(_name_of(call)):
+            return self._imitations.check_destination(call, imitation, 1)
         address = connector.Address(call)
         name, held = self._find(call, errno.EISCONN)
-        if held.family == socket.AF_UNIX:
-            if not address.path:
-                raise OSError(errno.ECONNREFUSED, "abstract names are the host's")
+        if held.family == socket.AF_UNIX and address.path:
             self._files.connect(call, held, address.path)
-        elif address.family != socket.AF_INET:
-            raise OSError(errno.EAFNOSUPPORT, "not an IPv4 address")
-        elif (address.host, address.port) == _NAME_SERVER:
-            self._connect_to_name_server(held)
+        elif held.family == socket.AF_UNIX:
+            own = self._own_abstract_name(address.raw[2:])
+            connector.connect(held.fileno(), struct.pack("H", socket.AF_UNIX) + own)
+        elif address.family != held.family:
+            raise OSError(errno.EAFNOSUPPORT, "not an address of its family")
         elif address.is_listed(self._broker.plan):
-            connector.connect_to_supervisor(call, self._broker, held, address)
+            connector.connect_to_supervisor(
+                call, self._broker, held, address, self._own_host(held, "127.0.0.1")
+            )
         elif address.is_local:
             try:
                 self._connect_to_own_server(held, address.port)
@@ -140,6 +252,7 @@ class Sockets:
         else:
             raise Refused(str(address))
         self._held.pop(name, None)
+        return None
 
     def _connect_to_own_server(self, held: socket.socket, port: int) -> None:
         # A host's server that listens on every address would answer at the call's too. While we hold the
@@ -151,7 +264,7 @@ class Sockets:
                 raise OSError(errno.ECONNREFUSED, "the host's port") from None
             if len(self._guards) >= _MOST_HELD:
                 raise OSError(errno.ENOBUFS, "too many servers have kept a client waiting")
-            address = connector.pack(self._loopback.address, port)
+            address = connector.pack(self._own_host(held, self._loopback.address), port)
             try:
                 connector.connect(held.fileno(), address)
             except BlockingIOError:
@@ -161,33 +274,9 @@ class Sockets:
                     connector.connect(held.fileno(), address)  # raises the failure
                 raise
 
-    def _connect_to_name_server(self, held: socket.socket) -> None:
-        """Connect a socket to the name server. A call has no UDP, so its resolver asks over TCP."""
-        if len(self._name_clients) >= _MOST_NAME_CLIENTS or self._broker.proxy_link is None:
-            raise OSError(errno.ECONNREFUSED, "no name server")
-        client = socket.socket(fileno=connector.pair_with(held).detach())
-        self._name_clients.add(client)
-        _thread.start_new_thread(self._relay_queries, (client,))
 
-    def _relay_queries(self, client: socket.socket) -> None:
-        try:
-            with (
-                client,
-                client.makefile("rb") as queries,
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server,
-            ):
-                server.settimeout(_NAME_PATIENCE)
-                server.bind("")  # the kernel picks a name, for the answer
-                with Descriptor(self._places.backend.name_server) as file:
-                    server.connect(f"/proc/self/fd/{file}")
-                while query := queries.read(int.from_bytes(queries.read(2))):
-                    server.send(query)
-                    answer = server.recv(0xFFFF)
-                    client.sendall(len(answer).to_bytes(2) + answer)
-        except OSError:
-            pass  # the resolver reports that it got no answer
-        finally:
-            self._name_clients.discard(client)
+def _is_ipv6_only(held: socket.socket) -> bool:
+    return held.family == socket.AF_INET6 and bool(held.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY))
 
 
 def _name_of(call: Notification) -> str:

@@ -12,6 +12,7 @@ from ...linux.pathnames import nearest
 from ...linux.processes import open_pidfd
 from ...linux.sockets import Socket
 from ...wire import layout
+from ..base_root import files_of_cell
 from ..level import binds_of
 from ..rights import RIGHTS, make_ruleset
 from . import root, scratch
@@ -50,7 +51,7 @@ class NamespaceBackend:
         else:
             namespaces.join(shared_network)
         _tune_pid_namespace(plan["processes"] + plan["threads"])
-        root.enter_view(blueprint, view)
+        root.enter_view(blueprint, view, files_of_cell(blueprint, plan))
         self._masks, self._masking = view["masks"], _thread.allocate_lock()
         self._mounts = MaskMounts(self._binds) if order.is_guarded else None
         private = root.private_folders(blueprint, view)
@@ -94,7 +95,7 @@ class NamespaceBackend:
 
     def ruleset(self) -> tuple[int, list[tuple[str, int]]]:
         rules = [(path, RIGHTS[mode]) for path, mode in self._binds.items()]
-        rules += [(path, READ) for path in (*self._blueprint["readable"], "/proc")]
+        rules += [(path, READ) for path in (*self._blueprint["readable"], "/proc", "/sys/fs/cgroup")]
         rules += [(path, WRITE) for path in scratch.FOLDERS]
         # Test runners and bundlers list their folder's ancestors, which hold only what the view shows.
         plain = [("/", READ_FOLDER), ("/dev/pts", DEVICE)]

@@ -66,6 +66,7 @@ class _Namespaces:
         root.build_base_root(blueprint)
         prepare_network()  # as each cell will: a host that refuses it must be found out now
         self.watched: dict[int, Callable[[], None]] = {}
+        self.shortcuts: dict[str, Callable[[Notification], bool]] = {}
         self._blueprint = blueprint
         self._templates_view = view
         self._own_pids = namespaces.open_own("pid")
@@ -74,7 +75,7 @@ class _Namespaces:
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
         blueprint, view = self._blueprint, self._templates_view
-        root.enter_view(blueprint, view)
+        root.enter_view(blueprint, view, {})
         masks = view["masks"]
         mounts = MaskMounts(binds_of(blueprint, view)) if masks["hidden"] or masks["read_only"] else None
         Scratch(blueprint["templates_plan"]["disk"], root.private_folders(blueprint, view))

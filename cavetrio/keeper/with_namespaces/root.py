@@ -44,12 +44,14 @@ def build_base_root(blueprint: Blueprint) -> None:
     write_base_root(blueprint, _BASE_ROOT)
 
 
-def enter_view(blueprint: Blueprint, view: View) -> None:
-    """Move this process to a mount namespace that holds the plan's files, as yet without masks."""
+def enter_view(blueprint: Blueprint, view: View, own_files: dict[str, bytes]) -> None:
+    """Move this process to a mount namespace with the plan's files and `own_files`, as yet without masks."""
     namespaces.unshare(namespaces.MOUNT)
     mounts.bind(_locate(_BASE_ROOT), _locate(_VIEW), _FLAGS["read"])
     mounts.mount_new("tmpfs", _PLACEHOLDERS, PLAIN)
-    builder = _ViewBuilder()
+    builder = _ViewBuilder(blueprint["workspaces"])
+    for path, content in own_files.items():
+        builder.replace(path, content)
     workspace = view["workspace"]
     for path, mode in binds_of(blueprint, view).items():
         if path == view["repository"] or (workspace and path == workspace[0]):
@@ -89,7 +91,8 @@ def _locate(path: str) -> int:
 class _ViewBuilder:
     """The builder of one cell's view, which mounts its paths on the base root."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspaces: list[str]) -> None:
+        self._workspaces = workspaces
         self._host = _locate(_HOST)
         self._base_root = _locate(_BASE_ROOT)
         self._view = _locate(_VIEW)
@@ -103,7 +106,19 @@ class _ViewBuilder:
 
     def show(self, path: str, mode: BindMode) -> None:
         source = self._base_root if mode == "staged" else self._host
-        mounts.bind(locate_exactly(source, path), locate_exactly(self._view, path), _FLAGS[mode])
+        try:
+            found = locate_exactly(source, path)
+        except FileNotFoundError:
+            if mode == "read" and os.path.lexists(_BASE_ROOT + path) and path not in self._workspaces:
+                return  # such as a toolchain that has been removed since the sandbox opened
+            raise
+        mounts.bind(found, locate_exactly(self._view, path), _FLAGS[mode])
+
+    def replace(self, path: str, content: bytes) -> None:
+        """Cover one of the base root's files."""
+        with open(copy := f"{_PLACEHOLDERS}/{os.path.basename(path)}", "wb") as file:
+            file.write(content)
+        mounts.bind(_locate(copy), locate_exactly(self._view, path), _FLAGS["read"])
 
     def make_room(self, workspace: str) -> None:
         """Make the workspace's mount point in this cell alone: in the base root, other calls would see it."""

@@ -36,12 +36,10 @@ _SYSTEM = (
     "/etc/ca-certificates",
     "/etc/crypto-policies",
     "/sys/devices/system/cpu",  # numerical libraries size their thread pools from it
-    # At the landlock level these are seen to exist, and joblib and DuckDB then insist on reading them.
+    # And from these, in a container with a share of the processors.
     "/sys/fs/cgroup/cpu.max",
-    "/sys/fs/cgroup/memory.max",
     "/sys/fs/cgroup/cpu/cpu.cfs_quota_us",
     "/sys/fs/cgroup/cpu/cpu.cfs_period_us",
-    "/sys/fs/cgroup/memory/memory.limit_in_bytes",
 )
 # Distributions move these runtimes' own files to /etc, and link to them.
 _RUNTIMES = ("/etc/java*", "/etc/python3*", "/etc/perl", "/etc/R", "/etc/ImageMagick-*")

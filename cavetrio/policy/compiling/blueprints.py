@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ...linux.pathnames import is_beneath, lineage, nearest
+from ...wire import layout
 from ..language.hosts import is_address
 from ..language.model import Limits, Rules
 from ..syscalls.seccomp_filter import compile_filter, worker_filter
@@ -46,7 +47,9 @@ def make_blueprint(
     """What the keeper needs to start the plan's template, which gets `disk` bytes of scratch space."""
     rules, staged = plan.rules, plan.staged
     files = {
-        **stand_ins.made_up_files(has_namespaces=level == "namespaces"),
+        **stand_ins.made_up_files(
+            has_namespaces=level == "namespaces", home=dict(rules.env).get("HOME", layout.HOME)
+        ),
         **extra_files,
         **(staged.files if staged else {}),
     }
@@ -101,7 +104,6 @@ def make_cell_plan(rules: Rules, *, proxy_port: int | None) -> CellPlan:
         "threads": limits.threads,
         "disk": limits.disk,
         "scratch": limits.disk,
-        "is_kept": False,
         "addresses": frozenset(
             (host, entry.port)
             for entry in rules.network

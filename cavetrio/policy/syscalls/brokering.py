@@ -5,10 +5,10 @@ Most are for the landlock level, which has no namespaces to isolate a call.
 
 from __future__ import annotations
 
-from errno import EAFNOSUPPORT, ENODEV, ENOPROTOOPT, ENOSYS, EOPNOTSUPP, EPERM
+from errno import ENOSYS, EOPNOTSUPP, EPERM
 
 from ..language.model import Condition
-from .clauses import AF_INET, AF_UNIX, SOCK_STREAM, SOCK_TYPE, Clause, narrowed
+from .clauses import Clause, narrowed
 from .table import GROUPS, Call
 
 _FIRST_ABI_WITH_SIGNAL_SCOPE = 6
@@ -16,8 +16,7 @@ _AT_FDCWD = -100
 _WRITING_FLAGS = 0o103  # O_WRONLY, O_RDWR, O_CREAT
 _F_SETOWN, _F_SETOWN_EX = 8, 15
 _PR_SET_DUMPABLE = 4
-_SOL_IP, _SOL_SOCKET, _SOL_TCP = 0, 1, 6
-_HARMLESS_IP_OPTIONS = (1, 2, 10, 11, 24)  # TOS, TTL, MTU_DISCOVER, RECVERR, BIND_ADDRESS_NO_PORT
+_SOL_IP, _SOL_SOCKET, _SOL_TCP, _SOL_IPV6 = 0, 1, 6, 41
 _SO_BINDTODEVICE, _SO_BINDTOIFINDEX, _TCP_FASTOPEN_CONNECT = 25, 62, 30
 _PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
 
@@ -53,24 +52,24 @@ _ALWAYS = {
     **_each("setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr", _fail(EOPNOTSUPP)),
     **_each("fremovexattr removexattrat getxattr lgetxattr getxattrat", _fail(EOPNOTSUPP)),
     **_each("listxattr llistxattr listxattrat", _fail(EOPNOTSUPP)),
-    **_each("inotify_init inotify_init1", _fail(ENOSYS)),  # it could watch any folder; programs poll instead
-    # UDP needs no `connect`, and the host's interfaces are not the call's to list.
-    "socket": (
-        _keeper(_is(0, AF_UNIX)),
-        _keeper(_is(0, AF_INET), _is(1, SOCK_STREAM, SOCK_TYPE)),
-        _fail(EAFNOSUPPORT),
-    ),
-    **_each("bind listen", _keeper()),
-    # A source route, a multicast group or a device would put packets on the host's network.
+    **_each("inotify_init inotify_init1 inotify_add_watch", _keeper()),
+    # These may name a private folder or a stand-in. From a folder's descriptor, they are right as they are.
+    **_each("stat lstat statfs access readlink chdir getcwd", _keeper()),
+    **_each("newfstatat statx faccessat faccessat2 readlinkat", _keeper(_is(0, _AT_FDCWD))),
+    "umask": (_keeper(),),  # the keeper remembers it, for the files that it makes
+    **_each("socket bind listen getsockname", _keeper()),
+    # UDP and netlink sockets are imitated, so the keeper deals with their addresses.
+    **_each("sendto recvfrom", _keeper(Condition(4, "!=", 0))),
+    "recvmsg": (_keeper(_is(2, 0)),),
     "setsockopt": (
-        *(_plain(_is(1, _SOL_IP), _is(2, option)) for option in _HARMLESS_IP_OPTIONS),
-        _fail(ENOPROTOOPT, _is(1, _SOL_IP)),
+        *(_keeper(_is(1, level)) for level in (_SOL_IP, _SOL_IPV6)),
+        # A device would put packets on the host's network.
         *(_fail(EPERM, _is(1, _SOL_SOCKET), _is(2, each)) for each in (_SO_BINDTODEVICE, _SO_BINDTOIFINDEX)),
         # With this option, the kernel would connect after the keeper's check.
         _fail(EOPNOTSUPP, _is(1, _SOL_TCP), _is(2, _TCP_FASTOPEN_CONNECT)),
     ),
     # These requests would describe the host's network interfaces.
-    "ioctl": (_fail(ENODEV, Condition(1, ">=", 0x8910), Condition(1, "<=", 0x894A)),),
+    "ioctl": (_keeper(Condition(1, ">=", 0x8910), Condition(1, "<=", 0x894A)),),
     # It succeeds and does nothing: the keeper could neither serve nor meter the process. No core is dumped.
     "prctl": (_fail(0, _is(0, _PR_SET_DUMPABLE)),),
     **_each("setsid setpgid", _keeper()),  # refused while a call is being killed, one group at a time

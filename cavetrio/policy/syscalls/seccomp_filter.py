@@ -114,7 +114,11 @@ def _compile(
             clauses = brokered(call, clauses, landlock_abi)
         elif refers_writes:
             clauses = with_writes_brokered(call, clauses)
-        clauses = _for_keeper(clauses, name in watched)
+        if name == "ioctl" and landlock_abi is not None:
+            # The keeper lets none of these go on, so it can be sent the refused ones too, and report them.
+            notified[number] = (name, "broker", errno.ENOTTY)
+        else:
+            clauses = _for_keeper(clauses, name in watched)
         for clause in clauses:
             if _action(clause) == _NOTIFY:
                 notified.setdefault(number, (name, clause.outcome, clause.errno))

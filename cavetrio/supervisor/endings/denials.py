@@ -77,6 +77,11 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
         return kind, target, hints.exec_hint(plan, None if is_scratch(target) else target)
     if kind == "fork":
         return "exec", "a child process", hints.exec_hint(plan, None)
+    if kind == "udp":
+        return "network", target, "no rule can allow UDP, but for name look-ups; use TCP"
+    if kind == "untraced":
+        hint = "at the landlock level this needs `ptrace`, which this host refuses; allow it, or use $TMPDIR"
+        return "exec", target, hint
     if kind == "connect":
         hint = "no rule can allow a host's socket file; serve it on a port, and list that in network.allow"
         return "network", target, hint

@@ -125,11 +125,6 @@ class CellHandle:
         return have_changed(self._renewed.folder_times)
 
     @property
-    def could_start_a_hidden_program(self) -> bool:
-        """At the landlock level, only the worker's own rules keep it from that."""
-        return self.is_thread and self.guard is not None and self.guard.has_hidden_a_program
-
-    @property
     def workspace(self) -> str:
         """Its path, as the cell's programs see it."""
         return self._renewed.workspace
@@ -311,7 +306,7 @@ class CellHandle:
     async def clean(self) -> None:
         """Get ready for the next worker."""
         if self.guard:
-            self.guard.note_new_rules()
+            self.guard.note_masks_in_force()
         self.tell(messages.Renew())
         await self._until_ready()
         await self.wait_for_exit_report()

@@ -14,7 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from ...policy.compiling.plan import Interpreter, Plan
-from ...staging.interpreter import listing
+from ...policy.installed.parts import listing
 
 if TYPE_CHECKING:
     from ...wire.venv import Venv
