@@ -149,7 +149,7 @@ class Imitations:
 
     def receive(self, call: Notification, name: str, imitation: Imitation) -> None:
         """Answer `recvfrom` or `recvmsg`, with the sender that the caller expects."""
-        flags = call.arguments[3] & 0xFFFF_FFFF if name == "recvfrom" else 0
+        flags = call.arguments[3 if name == "recvfrom" else 2] & 0xFFFF_FFFF
         source = imitation.theirs
 
         def wait_and_receive() -> None:

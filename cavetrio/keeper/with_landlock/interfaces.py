@@ -7,6 +7,7 @@ import fcntl
 import socket
 import struct
 
+from ...linux.network import SECOND_ADDRESS
 from ...linux.remote_memory import read_exactly
 
 TYPE_CHECKING = False
@@ -37,12 +38,14 @@ _LINK = struct.pack("BxHiII", 0, 772, _INDEX, 0x1_0049, 0) + _attributes(
     {1: bytes(6), 2: bytes(6), 3: b"lo\0", 4: struct.pack("I", 1 << 16)}
 )
 # Permanent, and for this host alone.
-_ADDRESSES = {
-    socket.AF_INET: struct.pack("4BI", socket.AF_INET, 8, 0x80, 254, _INDEX)
-    + _attributes({1: _LOOPBACK, 2: _LOOPBACK, 3: b"lo\0"}),
-    socket.AF_INET6: struct.pack("4BI", socket.AF_INET6, 128, 0x80, 254, _INDEX)
-    + _attributes({1: (1).to_bytes(16)}),
-}
+_ADDRESSES = [
+    struct.pack("4BI", family, bits, 0x80, 254, _INDEX) + _attributes({1: address, 2: address, 3: b"lo\0"})
+    for family, bits, address in (
+        (socket.AF_INET, 8, _LOOPBACK),
+        (socket.AF_INET, 8, socket.inet_aton(SECOND_ADDRESS)),
+        (socket.AF_INET6, 128, (1).to_bytes(16)),
+    )
+]
 
 
 def answer_netlink(request: bytes, port: int) -> bytes:
@@ -53,9 +56,7 @@ def answer_netlink(request: bytes, port: int) -> bytes:
     if kind == _GET_LINK:
         parts = [(_NEW_LINK, _LINK)]
     elif kind == _GET_ADDRESS:
-        parts = [
-            (_NEW_ADDRESS, body) for each, body in _ADDRESSES.items() if family in (b"\0", bytes([each]))
-        ]
+        parts = [(_NEW_ADDRESS, body) for body in _ADDRESSES if family in (b"\0", body[:1])]
     if wants_all := flags & _WANTS_ALL:
         parts.append((_DONE, bytes(4)))
     elif kind != _GET_LINK:

@@ -18,6 +18,7 @@ _F_SETOWN, _F_SETOWN_EX = 8, 15
 _PR_SET_DUMPABLE = 4
 _SOL_IP, _SOL_SOCKET, _SOL_TCP, _SOL_IPV6 = 0, 1, 6, 41
 _SO_BINDTODEVICE, _SO_BINDTOIFINDEX, _TCP_FASTOPEN_CONNECT = 25, 62, 30
+_PEEK_AND_TRUNCATE = 0x22
 _PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
 
 
@@ -60,7 +61,7 @@ _ALWAYS = {
     **_each("socket bind listen getsockname", _keeper()),
     # UDP and netlink sockets are imitated, so the keeper deals with their addresses.
     **_each("sendto recvfrom", _keeper(Condition(4, "!=", 0))),
-    "recvmsg": (_keeper(_is(2, 0)),),
+    "recvmsg": (_keeper(_is(2, 0, mask=~_PEEK_AND_TRUNCATE)),),
     "setsockopt": (
         *(_keeper(_is(1, level)) for level in (_SOL_IP, _SOL_IPV6)),
         # A device would put packets on the host's network.

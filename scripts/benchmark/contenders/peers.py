@@ -75,15 +75,28 @@ def _bubblewrap(task: Task) -> Iterator[Once]:
 
 
 @contextmanager
-def _sandlock(task: Task) -> Iterator[Once]:
+def _sandlock(task: Task, **more: object) -> Iterator[Once]:
     from sandlock import Sandbox
 
     def once() -> object:
         done = sandbox.run(argv)
         return task.answer(done.exit_code, done.stdout, done.stderr)
 
-    sandbox, argv = Sandbox(fs_readable=_readable(task)), task.argv
+    sandbox, argv = Sandbox(**{"fs_readable": _readable(task), **more}), task.argv
     yield once
+
+
+def sandlock_in(workspace: Path, task: Task, *, denied: str) -> Contender:
+    """With a folder to work in, and one file there that it may not read."""
+    (temporary := workspace.with_name("sandlock-home")).mkdir(exist_ok=True)
+    settings = {
+        "fs_readable": [*_SYSTEM, "/etc", sys.prefix, sys.base_prefix, "/dev/urandom"],
+        "fs_writable": [str(workspace), str(temporary), os.devnull],
+        "fs_denied": [str(workspace / denied)],
+        "cwd": str(workspace),
+        "env": dict.fromkeys(("HOME", "TMPDIR"), str(temporary)),
+    }
+    return Contender(SANDLOCK, partial(_sandlock, task, **settings), side="peer")
 
 
 @contextmanager
