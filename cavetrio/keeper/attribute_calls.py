@@ -41,7 +41,10 @@ def find_file(call: Notification, name: str, locate: Callable[[str, bool], Descr
     if flags & ~(NO_FOLLOW | EMPTY_PATH):
         raise OSError(errno.EINVAL, "unknown flags")
     if path_index is None or (name == "utimensat" and not call.arguments[path_index]):
-        return Descriptor(arguments.descriptor_link(call, 0))
+        try:
+            return Descriptor(f"/proc/{call.thread}/fd/{arguments.integer(call, 0)}")
+        except FileNotFoundError:
+            raise OSError(errno.EBADF, "no such descriptor") from None
     written = arguments.read_text(call, path_index)
     if flags & EMPTY_PATH and not written:
         return Descriptor(arguments.start_link(call, descriptor_index))

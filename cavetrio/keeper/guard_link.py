@@ -37,6 +37,7 @@ _VERBS: dict[str, Verb] = {
 _GITS_OWN = ("/config", "/config.worktree", "/commondir")
 _QUIET_MS = 50  # without a write, before the writers are looked at
 _SWEEP_TRIES, _SWEEP_PAUSE = 40, 0.0005
+_MOST_FOLDERS = 10_000
 _MOST_WRITERS = 1024  # that are remembered between sweeps
 
 
@@ -78,6 +79,7 @@ class GuardLink:
     def _note_masks(self, masks: Masks) -> None:
         self._hidden = masks["hidden"]
         self._covered = {*masks["hidden"], *masks["read_only"], *self._read_grants}
+        self._covered_folders: dict[str, bool] = {}  # whether each that has been asked about is covered
         # By name as well, since a folder may have moved a moment before the masks have followed it.
         self._names = {path.rpartition("/")[2] for path in (*self._covered, *masks["pinned"])}
 
@@ -137,7 +139,13 @@ class GuardLink:
     def _concerns(self, verb: Verb, path: str) -> bool:
         if not (path + "/").startswith(self._trees):
             return False
-        if path.rpartition("/")[2] in self._names or nearest(path, self._covered):
+        folder, _, name = path.rpartition("/")
+        known = self._covered_folders  # masks come on another thread, which replaces this
+        if folder not in known:
+            if len(known) >= _MOST_FOLDERS:
+                known.clear()
+            known[folder] = nearest(folder or "/", self._covered) is not None
+        if name in self._names or known[folder]:
             return True
         if verb == "remove":
             return False

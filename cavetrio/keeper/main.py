@@ -75,14 +75,20 @@ def _serve(level: IsolationLevel, blueprint: Blueprint, lifeline: Socket, host: 
     broker = SyscallBroker(level, blueprint, listener, template, lifeline)
     template_exit = open_pidfd(template)
     events = select.epoll()
-    for descriptor in (lifeline.fileno(), listener, host, template_exit, *level.watched):
+    for descriptor in (lifeline.fileno(), host, template_exit, *level.watched):
         events.register(descriptor, select.EPOLLIN)
+    # Through epoll, a caller would wake us on another core, and not on the one that it has just left.
+    either = select.poll()
+    either.register(listener, select.POLLIN)
+    either.register(events, select.POLLIN)
+    only_a_call = [(listener, select.POLLIN)]
     while True:
-        for descriptor, flags in events.poll():
-            if descriptor == listener:
-                if flags & select.EPOLLIN:
-                    broker.answer_next()
-            elif descriptor == host:
+        while (ready := either.poll()) == only_a_call:
+            broker.answer_next()
+        if only_a_call[0] in ready:
+            broker.answer_next()
+        for descriptor, _ in events.poll(0):
+            if descriptor == host:
                 return
             elif descriptor == template_exit:
                 return packets.send(lifeline, TemplateExited(os.waitpid(template, 0)[1]))

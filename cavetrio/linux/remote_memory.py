@@ -30,6 +30,14 @@ class _Buffer(_thread._local):
 _buffer = _Buffer()
 
 
+def _read_into_buffer(thread: int, address: int) -> int:
+    """The number of bytes read, or -1. This takes one system call, where /proc takes three."""
+    _, ours, theirs, their_vector = _buffer.parts
+    theirs[0] = address
+    size: int = _read_vector(thread, ours, _ONE, their_vector, _ONE, _NO_FLAGS)
+    return size
+
+
 def open_memory(thread: int, flags: int) -> Descriptor:
     """Open its address space, which stays the same if it starts a program or its id is reused."""
     return Descriptor(os.open(f"/proc/{thread}/mem", flags))
@@ -37,6 +45,8 @@ def open_memory(thread: int, flags: int) -> Descriptor:
 
 def read_memory(thread: int, address: int, size: int) -> bytes:
     """Up to `size` bytes: fewer where the mapping ends."""
+    if size <= _USUAL_STRING and _read_into_buffer(thread, address) >= size:
+        return _buffer.parts[0].raw[:size]
     with open_memory(thread, os.O_RDONLY) as memory:
         try:
             return os.pread(memory, size, address & _ADDRESS)
@@ -62,10 +72,8 @@ def write_memory(memory: int, address: int, data: bytes) -> None:
 
 def read_string(thread: int, address: int) -> bytes:
     """A C string that is no longer than a path may be."""
-    text, ours, theirs, their_vector = _buffer.parts
-    theirs[0] = address
-    size: int = _read_vector(thread, ours, _ONE, their_vector, _ONE, _NO_FLAGS)
-    if len(found := text.value) < size:
+    size = _read_into_buffer(thread, address)
+    if len(found := _buffer.parts[0].value) < size:
         return found
     memory = read_memory(thread, address, _LONGEST_STRING)
     if (end := memory.find(0)) < 0:

@@ -85,11 +85,14 @@ class Notification:
         except OSError:
             return  # its thread has been killed
 
-    def give(self, descriptor: int, *, close_on_exec: int, is_read_only: bool = False) -> int:
-        """End the call with one of our descriptors, and return its number there. Ours is always closed."""
+    def give(self, descriptor: int, *, close_on_exec: int, at_once: bool = False) -> int:
+        """End the call with one of our descriptors, and return its number there. Ours is always closed.
+
+        `at_once` is quicker, but closes ours only after the caller has gone on.
+        """
         flags = os.O_CLOEXEC if close_on_exec else 0
         try:
-            if is_read_only:
+            if at_once:
                 try:
                     return self._add(descriptor, _AND_ANSWER, flags)
                 except OSError as error:

@@ -96,6 +96,11 @@ def no_id_maps():
     keep_capabilities(DOCKERS_CAPABILITIES & ~(1 << 31))
 
 
+def no_tracing():
+    """A service whose seccomp profile leaves out the calls for debugging."""
+    refusing("ptrace process_vm_readv process_vm_writev").load()
+
+
 def no_landlock():
     """A kernel that was started without it."""
     refusing("landlock_create_ruleset landlock_add_rule landlock_restrict_self", errno.EOPNOTSUPP).load()
@@ -117,7 +122,17 @@ def ordinary_user():
         os.environ.update(USER="nobody", LOGNAME="nobody")
 
 
-TRAITS = (docker, no_capabilities, ubuntu, no_mounts, no_id_maps, no_landlock, before_5_3, ordinary_user)
+TRAITS = (
+    docker,
+    no_capabilities,
+    ubuntu,
+    no_mounts,
+    no_id_maps,
+    no_tracing,
+    no_landlock,
+    before_5_3,
+    ordinary_user,
+)
 
 if __name__ == "__main__":
     end = sys.argv.index("--")

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import select
+import shutil
 import socket
 import stat
 import subprocess
@@ -90,6 +91,24 @@ c("chmod", None, 0o700)
 c("fchmod", -1, 0o700)
 c("fchmod", -100, 0o700)
 os.fchown(999, -1, -1)
+os.stat(os.getcwd() + "/file/")
+os.stat(os.getcwd() + "/dangling")
+os.lstat(os.getcwd() + "/dangling")
+assert stat.S_ISDIR(os.lstat(os.getcwd() + "/link/").st_mode)
+assert os.stat(os.getcwd() + "/link/../file") == os.fstat(os.open("file", os.O_RDONLY))
+assert os.readlink(os.getcwd() + "/link") == "folder"
+os.readlink(os.getcwd() + "/file")
+assert not os.access(os.getcwd() + "/file", os.X_OK) and os.access(os.getcwd() + "/file", os.W_OK)
+assert os.statvfs(os.getcwd()).f_fsid == os.statvfs(".").f_fsid
+os.chdir(os.getcwd() + "/file")
+c("stat", os.getcwdb(), 8)
+c("readlink", os.getcwdb() + b"/link", 8, 0)
+assert os.getcwd() == f"{top}/{number}" == os.readlink("/proc/self/cwd")
+open("../" * os.getcwd().count("/") + "etc/passwd")
+os.fstat(os.open(os.getcwd() + "/file", os.O_PATH))
+os.open(os.getcwd() + "/missing", os.O_PATH)
+os.rename(os.getcwd() + "/file", os.getcwd() + "/folder/new")
+os.mkdir(os.getcwd() + "/missing/new")
 os.truncate("file", -1)
 os.truncate("file", 2)
 os.utime("file/", follow_symlinks=False)
@@ -149,12 +168,12 @@ def attempt(run):
     return lambda *lines: run("result = [*map(attempt, lines)]", lines=lines)
 
 
-@pytest.mark.parametrize("grant", ["plain", "guarded"])
+@pytest.mark.parametrize("grant", ["plain", "guarded", "/tmp"])
 def test_file_calls_do_what_the_kernel_does(run, top, tmp_path, grant):
     given = f"top, lines = {str(tmp_path)!r}, {FILE_CALLS!r}"
     program = f"{ATTEMPT}{given}{COMPARE}import json; print(json.dumps(result))"
     outside = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    assert run(COMPARE, top=f"{top}/{grant}/calls", lines=FILE_CALLS) == outside
+    assert run(COMPARE, top=f"{top / grant}/calls", lines=FILE_CALLS) == outside
 
 
 def test_a_file_cannot_be_opened_with_neither_right(attempt):
@@ -189,24 +208,123 @@ def test_a_socket_file_is_made_only_where_a_file_may_be(attempt, top):
     assert [each for each in folders if (top / each / "s").exists()] == folders[3:]
 
 
-def test_changing_an_address_during_bind_takes_no_name_on_the_host(run, marker):
+def test_abstract_names_are_each_calls_own(attempt, marker):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("\0" + marker)
+        server.listen()
+        connect = "socket.socket(socket.AF_UNIX).connect(name)"
+        for name in (marker, marker * 7):
+            outcomes = attempt(
+                f"name = '\\0{name}'",
+                connect,
+                "own = socket.create_server(name, family=socket.AF_UNIX)",
+                "assert own.getsockname() == name.encode()",
+                connect,
+            )
+            assert outcomes == ["done", "ECONNREFUSED", "done", "done", "done"]
+        assert select.select([server], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize("family", ["AF_INET", "AF_INET6"])
+def test_no_datagram_reaches_the_host(attempt, family):
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        place = ("::ffff:" * (family == "AF_INET6") + "127.0.0.1", server.getsockname()[1])
+        outcomes = attempt(
+            f"udp = socket.socket(socket.{family}, socket.SOCK_DGRAM)",
+            f"udp.sendto(b'x', {place})",
+            f"udp.connect({place})",
+            f"udp.sendmsg([b'x'], [], 0, {place})",
+            f"udp.sendto(bytes(12), ({place[0]!r}, 53))",
+            f"assert udp.recvfrom(512)[1][:2] == ({place[0]!r}, 53)",
+        )
+        assert outcomes == ["done", "ENETUNREACH", "ENETUNREACH", "done", "done", "done"]
+        assert select.select([server], [], [], 0)[0] == []
+
+
+def test_udp_that_is_no_look_up_is_a_denial(policy):
+    with cavetrio.open_sandbox_sync(policy=policy) as box:
+        code = "import socket; socket.socket(type=socket.SOCK_DGRAM).bind(('127.0.0.1', 8125))"
+        (denial,) = box.run(["python", "-c", code]).denials
+    assert (denial.target, "UDP" in denial.hint) == ("127.0.0.1:8125", True)
+
+
+def test_only_what_can_be_read_can_be_watched(attempt, top):
+    folders = ["outside", "guarded/sub/.ssh", "guarded/.env", "guarded/sub", "read"]
+    lines = [f"c('inotify_add_watch', instance, b'{top}/{each}', 0x100)" for each in folders]
+    outcomes = attempt("instance = libc.inotify_init1(0)", *lines)
+    assert outcomes == ["done", "EACCES", "EACCES", "EACCES", "done", "done"]
+
+
+def test_a_look_up_through_tmp_shows_nothing_of_the_keeper(attempt):
+    outcomes = attempt(
+        "os.symlink('/proc/self/fd', '/tmp/descriptors'); os.symlink('/usr', '/tmp/usr')",
+        "os.readlink('/tmp/descriptors/0')",
+        "os.stat('/tmp/usr/bin')",
+    )
+    assert outcomes == ["done", "EACCES", "done"]
+
+
+RACE = """
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+static volatile char path[] = "./a.env";
+static void *flip(void *unused) { for (;;) path[6] ^= 'v' ^ 'w'; }
+int main(void) {
+    for (int round = 0; round < 300; round++) {
+        if (!fork()) {
+            pthread_t thread;
+            pthread_create(&thread, 0, flip, 0);
+            usleep(100);
+            execl((char *)path, "program", (char *)0);
+            _exit(1);
+        }
+        wait(0);
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("part", ["program", "loader"])
+def test_a_process_that_races_its_own_exec_starts_no_hidden_program(tmp_path, part):
+    def build(name, source, *options):
+        command = ["gcc", "-x", "c", "-", "-o", name, *options]
+        subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
+
+    says = '#include <stdio.h>\nint main(void) { puts("%s"); }'
+    build("a.enw", says % "shown")
+    if part == "program":
+        build("race", RACE)
+        build("a.env", says % "hidden")
+    else:
+        build("race", RACE.replace("a.env", "a.enx").replace("'v'", "'x'"))
+        build("a.enx", says % "hidden", "-Wl,--dynamic-linker=./a.env")
+        with open("/proc/self/maps") as maps:
+            shutil.copy(next(line.split()[-1] for line in maps if "/ld-" in line), tmp_path / "a.env")
+    policy = {"extends": "coding", "isolation": "landlock", "filesystem": {"workspaces": [str(tmp_path)]}}
+    with cavetrio.open_sandbox_sync(policy=policy) as box:
+        assert set(box.run(["./race"], workspace=tmp_path).stdout.split()) == {b"shown"}
+
+
+def test_a_host_that_refuses_ptrace_fails_closed_and_says_why(tmp_path):
+    write_files(tmp_path, {"plain/.ssh/key": "", "program/.env": "#!/bin/sh"})
+    (tmp_path / "program/.env").chmod(0o755)
     code = """
-        import mmap
-        address = mmap.mmap(-1, 20)
-        address.write(b"\\1\\0x" + marker.encode())
-        if not (child := os.fork()):
-            for _ in range(10_000_000):
-                address[2] ^= ord("x")
-            os._exit(0)
-        result = set()
-        for _ in range(300):
-            with socket.socket(socket.AF_UNIX) as each:
-                libc.bind(each.fileno(), ctypes.byref(ctypes.c_char.from_buffer(address)), 20)
-                result.add(type(each.getsockname()).__name__ if each.getsockname() else "unbound")
-            attempt("os.unlink('x' + marker)")
-        result = sorted(result - {"unbound"})
+        import cavetrio
+        with cavetrio.open_sandbox_sync(policy={"extends": "coding", "isolation": "landlock"}) as box:
+            done = box.run(["sh", "-c", "echo a >/tmp/a; cat /tmp/a; cd /tmp"], workspace="plain")
+            assert done.stdout == b"a\\n" and "ptrace" in done.denials[0].hint, done
+            try:
+                box.run(["true"], workspace="program")
+            except cavetrio.SandboxError as error:
+                print(*(denial.hint for denial in error.denials))
     """
-    assert eventually(lambda: run(code, marker=marker)) == ["str"]  # an abstract name is bytes
+    become = [sys.executable, Path(__file__).parents[1] / "hosts/become.py", "no_tracing", "--"]
+    command = [*become, sys.executable, "-c", textwrap.dedent(code)]
+    assert "ptrace" in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 def test_no_socket_option_leads_off_the_loopback(attempt):
@@ -220,14 +338,19 @@ def test_no_socket_option_leads_off_the_loopback(attempt):
         "socket.SOL_TCP, socket.TCP_NODELAY, 1": "done",
     }
     assert attempt(*(f"socket.socket().setsockopt({each})" for each in options)) == [*options.values()]
+    of_ipv6 = "socket.IPV6_JOIN_GROUP, bytes(20)", "socket.IPV6_V6ONLY, 1"
+    lines = (f"socket.socket(socket.AF_INET6).setsockopt(socket.IPPROTO_IPV6, {each})" for each in of_ipv6)
+    assert attempt(*lines) == ["ENOPROTOOPT", "done"]
 
 
 def test_the_hosts_interfaces_are_not_described(attempt):
-    address, unread = "0x8915, b'lo' + bytes(38)", "0x5411, bytes(4)"
-    assert attempt(*(f"fcntl.ioctl(socket.socket(), {each})" for each in (address, unread))) == [
-        "ENODEV",
-        "done",
-    ]
+    outcomes = attempt(
+        "assert socket.if_nameindex() == [(1, 'lo')]",
+        "assert socket.if_indextoname(1) == 'lo' and socket.if_nametoindex('lo') == 1",
+        "fcntl.ioctl(socket.socket(), 0x8910, bytes(16) + (2).to_bytes(24, 'little'))",
+        "fcntl.ioctl(socket.socket(), 0x8915, b'eth0' + bytes(36))",
+    )
+    assert outcomes == ["done", "done", "ENODEV", "ENODEV"]
 
 
 def test_a_client_that_does_not_block_is_not_held_up_by_a_full_queue(run):
@@ -288,6 +411,9 @@ def test_closed_terminals_and_servers_do_not_count(run):
                 os.close(descriptor)
         for _ in range(1100):
             socket.create_server(("127.0.0.1", 0)).close()
+            socket.socket(type=socket.SOCK_DGRAM).close()
+        for _ in range(40):
+            os.close(libc.inotify_init1(0))
         result = [attempt("os.openpty()") for _ in range(65)][-2:]
     """
     assert run(code) == ["done", "ENOSPC"]
@@ -302,7 +428,7 @@ def test_a_file_stays_hidden_if_another_sandbox_renames_its_folder_meanwhile(tmp
         index.catch_up()
     view = {"workspace": None, "repository": None, "masks": index.masks}
     blueprint = {"binds": [(str(tmp_path), "write")], "executable": []}
-    path_rules = PathRules(blueprint, view, [], f"{tmp_path}-base_root")
+    path_rules = PathRules(blueprint, view, [], [f"{tmp_path}-base_root"])
     os.rename(tmp_path / "a", tmp_path / "b")
     locate = places.locate_exactly
 

@@ -24,7 +24,7 @@ def change_attribute(places: Places, call: Notification, name: str) -> None:
         real = path_of(file)
         if not real.startswith(("/", "pipe:", "socket:")):
             raise OSError(errno.EPERM, "the kernel's own, and shared")
-        if real.startswith("/") and places.check_file(file, writing=True) != "write":
+        if real.startswith("/") and places.check_file(file, writing=True, real=real) != "write":
             raise OSError(errno.EROFS, "a device")
         call.check_waiting()
         target, value = f"/proc/self/fd/{file}", call.arguments[value_index]

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from ..level import CellDescriptors
     from ..protocols import IsolationLevel
 
+_CHANGES = os.O_ACCMODE | os.O_CREAT
+
 
 def run(
     blueprint: Blueprint, view: View, lifeline: Socket, control: int, serve: Callable[[IsolationLevel], None]
@@ -92,6 +94,7 @@ class _Landlock:
             name: functools.partial(_let_look_up_go_on, path_index)
             for name, (_, _, path_index, _) in LOOKUP_CALLS.items()
         }
+        self.shortcuts["openat"] = self._open_to_read
         write_base_root(blueprint, base + "/root")
         self._base_root_times = folder_times(base + "/root")
         self._marks = itertools.count(process_tree.first_mark(), -1)
@@ -124,6 +127,13 @@ class _Landlock:
         if (broker := self._brokers.get(cell_mark(call.thread))) is None:
             raise OSError(errno.EPERM, "its cell has gone")
         return broker
+
+    def _open_to_read(self, call: Notification) -> bool:
+        """Send the commonest call straight to its cell: no guard need hear of it."""
+        broker = None if call.arguments[2] & _CHANGES else self._brokers.get(cell_mark(call.thread))
+        if broker:
+            broker.broker(call, "openat")
+        return broker is not None
 
     def _admit(self, call: Notification) -> None:
         """Add a new worker to its cell.

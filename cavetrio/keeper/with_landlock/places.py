@@ -134,8 +134,10 @@ class Places:
         return f"{start.rstrip('/')}/{written}"
 
     def path_in(self, call: Notification, folder_index: int | None, path_index: int) -> str:
-        path = self.absolute(call, folder_index, arguments.read_text(call, path_index))
-        return arguments.past_own_link(call, path)
+        path = arguments.read_text(call, path_index)
+        if path[:1] != "/" or path[1:2] == "/":
+            path = self.absolute(call, folder_index, path)
+        return arguments.past_own_link(call, path) if path.startswith(_KERNELS) else path
 
     def is_ordinary(self, path: str) -> bool:
         """Whether it is absolute, in a granted folder, and means the same to the keeper and the kernel.
@@ -199,9 +201,9 @@ class Places:
         require(self.path_rules.mode(os.path.dirname(real)), writing=True)
         return self.reach(real, writing=True)
 
-    def check_file(self, file: int, *, writing: bool, tries: int = 8) -> str | None:
-        """Raises unless the cell may do this to a file that we hold. Returns its mode."""
-        real = path_of(file)
+    def check_file(self, file: int, *, writing: bool, real: str = "", tries: int = 8) -> str | None:
+        """Raises unless the cell may do this to a file that we hold, at `real`. Returns its mode."""
+        real = real or path_of(file)
         if mode := self.path_rules.plain_mode(real, os.fstat(file)):
             require(mode, writing=writing)
             return mode

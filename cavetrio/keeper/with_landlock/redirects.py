@@ -39,7 +39,7 @@ class Redirects:
         }
         self._beneath_private = tuple(place + "/" for place in self._private)
         self._places = {**{real: place for place, real in self._private.items()}, base_root: "", own_root: ""}
-        self._beneath_places = tuple(real + "/" for real in self._places)
+        self._start_of_places = tuple(self._places)
         in_base_root = {each for folder in blueprint["folders"] for each in lineage(folder)}
         above_roots = {folder for root in roots for folder in ancestors(root)}
         # Where each one's copy lies. A folder's lists only the way to the grants.
@@ -106,7 +106,7 @@ class Redirects:
 
     def shown(self, real: str) -> str:
         """A real path as the cell's programs know it."""
-        if (real + "/").startswith(self._beneath_places):
+        if real.startswith(self._start_of_places):
             for folder, place in self._places.items():
                 if (real + "/").startswith(folder + "/"):
                     return place + real[len(folder) :] or "/"

@@ -56,7 +56,8 @@ class Shortcuts:
                 return False
             if is_writing:
                 call.check_waiting()
-            call.give(reopen(file, flags), close_on_exec=flags & os.O_CLOEXEC, is_read_only=not is_writing)
+            is_program = is_writing and status.st_mode & 0o111
+            call.give(reopen(file, flags), close_on_exec=flags & os.O_CLOEXEC, at_once=not is_program)
             return True
         finally:
             os.close(file)
@@ -73,7 +74,7 @@ class Shortcuts:
             return False
         finally:
             os.close(folder)
-        call.give(made, close_on_exec=flags & os.O_CLOEXEC)
+        call.give(made, close_on_exec=flags & os.O_CLOEXEC, at_once=not permissions & 0o111)
         return True
 
     def _writable_name(
@@ -87,11 +88,12 @@ class Shortcuts:
             folder = os.open(parent, _FOLDER)
         except OSError:
             return None
-        status = None
+        real, status = "/", None
         try:
             real = f"{path_of(folder)}/{name}"
-            if not is_new and os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False):
-                status = os.lstat(name, dir_fd=folder)
+            status = None if is_new else os.lstat(name, dir_fd=folder)
+        except FileNotFoundError:
+            pass
         except OSError:
             real = "/"
         is_refused = status and not may_be_folder and stat.S_ISDIR(status.st_mode)
