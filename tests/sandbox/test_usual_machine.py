@@ -46,18 +46,20 @@ def run(request, box, project):
 LINES = {
     "echo a >/tmp/NAME; test -f /tmp/NAME; cat /tmp/NAME; rm /tmp/NAME; test ! -e /tmp/NAME": "a",
     "mkdir -p /var/tmp/NAME/b; cd /var/tmp/NAME/b; /bin/pwd; cd ../..; ls": "/var/tmp/NAME/b NAME",
-    "mkdir /tmp/NAME; echo a >/tmp/a; cp /tmp/a /tmp/NAME; mv /tmp/NAME /tmp/b; find /tmp/b": "/tmp/b /tmp/b/a",
+    "mkdir /tmp/NAME; >/tmp/a; cp /tmp/a /tmp/NAME; mv /tmp/NAME /tmp/b; find /tmp/b": "/tmp/b /tmp/b/a",
     "echo a >/tmp/a; ln -s /tmp/a /tmp/NAME; cd /tmp; cat NAME; readlink /tmp/NAME": "a /tmp/a",
     "cp /bin/readlink /tmp/NAME; /tmp/NAME /proc/self/exe; PATH=/tmp:$PATH; NAME -f /tmp/.": "/tmp/NAME /tmp",
     "cp /bin/sh /tmp/sh; printf '#!/tmp/sh -e\\necho $0 $- $1' >/tmp/NAME; chmod +x /tmp/NAME; /tmp/NAME x": (
         "/tmp/NAME e x"
     ),
     "git init -q /tmp/NAME; cd /tmp/NAME; touch a; git add /tmp/NAME/a; git status -s": "A a",
-    "python -m venv --without-pip /tmp/NAME; /tmp/NAME/bin/python -c 'import sys; print(sys.prefix)'": "/tmp/NAME",
+    "python -m venv --without-pip /tmp/NAME; /tmp/NAME/bin/python -c 'import sys; print(sys.prefix)'": (
+        "/tmp/NAME"
+    ),
     'test "$(stat -c %s /etc/gitconfig)" = "$(wc -c </etc/gitconfig)"; echo same': "same",
     'test "$(getent passwd sandbox | cut -d: -f6)" = "$HOME"; test -d "$HOME"; echo same': "same",
     "test ! -e /etc/shadow; test -e /etc/passwd; ls / | grep -x usr": "usr",
-    "sleep 60 & until pgrep -x sleep >/dev/null; do :; done; pkill -x sleep; wait; ps -eo comm= | grep -x ps": "ps",
+    "sleep 60 & until pkill -x sleep; do :; done; wait; ps -o comm= $$; true": "bash",
     "cat /sys/fs/cgroup/memory.max": str(1 << 30),
     "getent ahostsv4 listed.test | grep -c STREAM": "1",
 }
@@ -129,7 +131,8 @@ def test_pythons_own_server_can_be_exposed(box):
         server = session.spawn(["python", "-u", "-m", "http.server", "0"])
         banner = b""
         while b"..." not in banner:
-            assert (more := server.read(timeout=30))
+            more = server.read(timeout=30)
+            assert more
             banner += more
         port = session.expose(int(banner.partition(b" port ")[2].split()[0]))
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -178,10 +181,25 @@ def test_java_makes_a_temporary_file_and_knows_its_home_and_its_loopback(run):
     assert run("sh", "-ec", line).split() == ["true"] * 3
 
 
-def test_duckdb_plans_for_the_calls_memory(box):
-    code = "import duckdb; duckdb.sql(\"select current_setting('memory_limit')\").fetchone()[0]"
-    with box.session() as session:
-        assert session.exec(code).value == "819.1 MiB"  # four fifths
+def test_duckdb_plans_for_each_tools_own_memory(tmp_path):
+    tools = """
+        import duckdb
+        from cavetrio import tool
+
+        @tool
+        def small():
+            return duckdb.sql("select current_setting('memory_limit')").fetchall()[0][0]
+
+        @tool
+        def large():
+            return duckdb.sql("select current_setting('memory_limit')").fetchall()[0][0]
+    """
+    policy = {"extends": "data", "tools": {"small": {"limits": {"memory": "640MiB"}}}}
+    policy["tools"]["large"] = {"limits": {"memory": "1280MiB"}}
+    with cavetrio.open_sandbox_sync(
+        write_files(tmp_path, {"tools.py": tools}) / "tools.py", policy=policy
+    ) as box:
+        assert [box.call(name, {}).value for name in ("small", "large")] == ["512.0 MiB", "1.0 GiB"]
 
 
 def test_a_read_grant_that_is_removed_later_stops_no_call(tmp_path):
