@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import sys
 
 from .libc import syscall
 
@@ -12,6 +13,7 @@ _NO_MAGIC_LINKS = 0x02
 _NO_SYMLINKS = 0x04
 _IN_ROOT = 0x10
 _HERE = -100
+_ENCODING = sys.getfilesystemencoding()
 _BIRTH_TIME = 0x800
 _STATX = struct.Struct("I76xqI164x")  # which fields are filled in, and the birth time
 
@@ -36,6 +38,17 @@ def locate_exactly(root: int, path: str, *, link: bool = False) -> int:
 def locate_within(root: int, path: str | bytes) -> int:
     """An `O_PATH` descriptor for `path`, resolved as if `root` were the root."""
     return _locate(root, path, 0, _NO_MAGIC_LINKS)
+
+
+_WITHOUT_MAGIC = {
+    flags: struct.pack("3Q", os.O_PATH | os.O_CLOEXEC | flags, 0, _NO_MAGIC_LINKS)
+    for flags in (0, os.O_NOFOLLOW, os.O_DIRECTORY, os.O_NOFOLLOW | os.O_DIRECTORY)
+}
+
+
+def locate(path: str, flags: int) -> int:
+    """An `O_PATH` descriptor. It follows no link in /proc, which could lead to another mount namespace."""
+    return syscall("openat2", _HERE, path.encode(_ENCODING, "surrogateescape"), _WITHOUT_MAGIC[flags], 24)
 
 
 def birth_time(path: str) -> int:

@@ -265,6 +265,21 @@ def test_a_look_up_through_tmp_shows_nothing_of_the_keeper(attempt):
     assert outcomes == ["done", "EACCES", "done"]
 
 
+@pytest.mark.parametrize("flags", ["os.O_RDONLY", "os.O_WRONLY | os.O_CREAT | os.O_EXCL"])
+def test_a_link_into_another_mount_namespace_does_not_pass_for_a_granted_path(attempt, top, flags):
+    """There a granted path holds other files, and the keeper may follow links that its caller may not."""
+    folder, name = top / "guarded/sub", "new" if "CREAT" in flags else "theirs"
+    line = f"mount -t tmpfs none {folder}; echo >{folder}/theirs; echo; exec setpriv --bounding-set -all cat"
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", line]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        eventually(lambda: Path(f"/proc/{other.pid}/comm").read_text() == "cat\n")
+        link = f"os.symlink('/proc/{other.pid}/root{folder}', 'link')"
+        outcomes = attempt(link, f"os.open('link/{name}', {flags})", f"open('{folder}/file')")
+        assert os.listdir(f"/proc/{other.pid}/root{folder}") == ["theirs"]
+    assert outcomes[::2] == ["done", "done"] and (outcomes[1] != "done" or name == "new")
+
+
 RACE = """
 #include <pthread.h>
 #include <stdio.h>
@@ -320,7 +335,7 @@ def test_a_host_that_refuses_ptrace_fails_closed_and_says_why(tmp_path):
             try:
                 box.run(["true"], workspace="program")
             except cavetrio.SandboxError as error:
-                print(*(denial.hint for denial in error.denials))
+                print(error.hint)
     """
     become = [sys.executable, Path(__file__).parents[1] / "hosts/become.py", "no_tracing", "--"]
     command = [*become, sys.executable, "-c", textwrap.dedent(code)]

@@ -109,6 +109,26 @@ def test_proc_can_be_entered_by_descriptor(run):
     assert run("python", "-c", code) == "python"
 
 
+def test_a_granted_file_can_be_reached_from_the_roots_descriptor(run):
+    code = """
+        import os
+        for path in ("usr/bin/env", "etc/passwd", "proc/thread-self/exe"):
+            os.open(path, os.O_RDONLY, dir_fd=os.open("/", os.O_RDONLY))
+        print("done")
+    """
+    assert run("python", "-c", code) == "done"
+
+
+def test_many_threads_look_names_up_at_once(run):
+    code = """
+        import socket
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(40) as pool:
+            print(len(set(pool.map(socket.gethostbyname, ["listed.test"] * 400))))
+    """
+    assert run("python", "-c", code) == "1"
+
+
 def test_a_server_can_have_a_socket_for_each_family(run):
     code = """
         import socket

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _NAME_SERVER = ("127.0.0.1", 53)
 _LARGEST = 0xFFFF
 _PATIENCE_MS = 1000  # after which a caller waits in the kernel, where signals and its own timeout reach it
+_ROOM_PATIENCE_MS = 200
 _MESSAGE = struct.Struct("PI4xPNPNi")  # `struct msghdr`
 _LENGTH_AT, _CONTROL_LENGTH_AT = 8, 40
 _FIRST_PORT, _PORTS = 32768, 28000
@@ -102,10 +103,21 @@ class Imitations:
     def _serve(self, events: select.epoll, alarm: int) -> None:
         with events, Descriptor(alarm):
             while alarm not in (ready := dict(events.poll())):
-                with self._lock:
-                    for descriptor in ready.keys() & self._by_descriptor.keys():
-                        with suppress(OSError):  # a datagram may be lost
+                for descriptor in ready:
+                    with suppress(OSError):  # there is no name server
+                        self._wait_for_room(descriptor)
+                    with self._lock, suppress(OSError):  # a datagram may be lost
+                        if descriptor in self._by_descriptor:
                             self._pass_on(descriptor, ready[descriptor])
+
+    def _wait_for_room(self, descriptor: int) -> None:
+        """The name server's queue is short, so a burst of look-ups waits a little, without the lock."""
+        with self._lock:
+            imitation = self._by_descriptor.get(descriptor)
+            if not imitation or imitation.is_netlink or descriptor != imitation.ours.fileno():
+                return
+            server = (imitation.name_server or self._reach_name_server(imitation)).fileno()
+        poll_one(server, select.POLLOUT, _ROOM_PATIENCE_MS)
 
     def _pass_on(self, descriptor: int, events: int) -> None:
         imitation = self._by_descriptor[descriptor]
@@ -116,17 +128,14 @@ class Imitations:
             imitation.ours.send(data, socket.MSG_NOSIGNAL)
         elif imitation.is_netlink:
             imitation.ours.send(answer_netlink(data, imitation.port), socket.MSG_NOSIGNAL)
-        else:
-            (imitation.name_server or self._reach_name_server(imitation)).send(data)
+        elif imitation.name_server:
+            imitation.name_server.send(data)
 
     def _reach_name_server(self, imitation: Imitation) -> socket.socket:
-        server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         server.bind("")  # the kernel picks a name, for the answer
         with Descriptor(self._name_server) as file:
             server.connect(f"/proc/self/fd/{file}")
-        # The server's queue is short, so a burst of look-ups waits a little for room.
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 200_000))
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1))
         self._listen_to(server, imitation)
         imitation.name_server = server
         return server

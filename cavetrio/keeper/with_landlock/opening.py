@@ -69,7 +69,10 @@ class Opener:
             return self._locate(call, path, path_index)
         permissions = call.arguments[mode_index] & 0o1777
         if places.is_ordinary(path):
-            if places.is_left_to_landlock(reading=not access, writing=bool(access or flags & os.O_CREAT)):
+            is_left = places.is_left_to_landlock(
+                reading=not access, writing=bool(access or flags & os.O_CREAT)
+            )
+            if is_left and not places.starts_in_a_copy(call):
                 return call.proceed()
             if self._shortcuts.open(call, path, flags, permissions):
                 return None
@@ -114,8 +117,8 @@ class Opener:
             if moved:
                 raise
             return places.leave_to_landlock(call, error, reading=reading)
-        is_from_a_copy = any(map(places.redirects.is_in_a_copy, call.starts.values()))
-        if not (is_from_a_copy or places.needs_help(path, real, reading=reading, writing=writing)):
+        needs_help = places.needs_help(path, real, reading=reading, writing=writing)
+        if not (needs_help or places.starts_in_a_copy(call)):
             return call.proceed()
         if is_first and follow and real != plain and (own := _way_into_proc(moved or path)):
             return self._open_path(
@@ -199,9 +202,11 @@ class Opener:
             with exactly(places.redirects.own_copy(own)) as file:
                 return _hand_over(call, file, flags)
         if first.isdigit() and {"exe", "cwd", "root"} & set(rest):
-            if not (is_first and int(first) in tree):
+            is_left = places.trusts_landlock(reading=True) and not places.starts_in_a_copy(call)
+            if is_left or not (is_first and int(first) in tree):
                 return places.leave_to_landlock(call, reading=True)
-            target = os.path.join(os.readlink(f"/proc/{first}/{rest[0]}"), *rest[1:])
+            link, *inside = rest[2:] if rest[0] == "task" else rest
+            target = os.path.join(os.readlink(f"/proc/{first}/{link}"), *inside)
             return self._open_path(call, target, flags, 0o600, is_first=False)
         with proc_files.find(call, tree, first, rest) as file:
             return _hand_over(call, file, flags)

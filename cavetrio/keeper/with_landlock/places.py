@@ -139,6 +139,10 @@ class Places:
             path = self.absolute(call, folder_index, path)
         return arguments.past_own_link(call, path) if path.startswith(_KERNELS) else path
 
+    def starts_in_a_copy(self, call: Notification) -> bool:
+        """Whether a relative path starts in a stand-in folder, where the kernel would find nothing."""
+        return any(map(self.redirects.is_in_a_copy, call.starts.values()))
+
     def is_ordinary(self, path: str) -> bool:
         """Whether it is absolute, in a granted folder, and means the same to the keeper and the kernel.
 
@@ -202,7 +206,10 @@ class Places:
         return self.reach(real, writing=True)
 
     def check_file(self, file: int, *, writing: bool, real: str = "", tries: int = 8) -> str | None:
-        """Raises unless the cell may do this to a file that we hold, at `real`. Returns its mode."""
+        """Raises unless the cell may do this to a file that we hold, at `real`. Returns its mode.
+
+        The file must be the caller's own, or have been found without following a link in /proc.
+        """
         real = real or path_of(file)
         if mode := self.path_rules.plain_mode(real, os.fstat(file)):
             require(mode, writing=writing)

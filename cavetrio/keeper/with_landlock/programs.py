@@ -13,6 +13,7 @@ import struct
 
 from ...linux import processes
 from ...linux.pathnames import trace
+from ...linux.paths import locate
 from ...linux.processes import Descriptor
 from ...linux.remote_memory import read_memory
 from .. import arguments
@@ -96,7 +97,7 @@ def _first_line(places: Places, path: str) -> list[str]:
     if places.backend.lists_programs or not os.access(path, os.X_OK):
         return []
     try:
-        with Descriptor(path) as file:
+        with Descriptor(locate(path, 0)) as file:
             if not stat.S_ISREG(os.fstat(file).st_mode):
                 return []
             places.check_file(file, writing=False)

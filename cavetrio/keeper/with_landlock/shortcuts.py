@@ -10,6 +10,7 @@ import errno
 import os
 import stat
 
+from ...linux.paths import locate
 from .names import make_or_remove, rename_within
 from .places import Places, path_of, reopen
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 _UNUSUAL_FLAGS = os.O_PATH | (os.O_TMPFILE & ~os.O_DIRECTORY)
 _NEW = os.O_CREAT | os.O_EXCL
-_FOLDER = os.O_PATH | os.O_DIRECTORY
 
 
 class Shortcuts:
@@ -36,7 +36,7 @@ class Shortcuts:
         if flags & _NEW == _NEW:
             return self._create(call, path, flags, permissions)
         try:
-            file = os.open(path, os.O_PATH | flags & (os.O_NOFOLLOW | os.O_DIRECTORY))
+            file = locate(path, flags & (os.O_NOFOLLOW | os.O_DIRECTORY))
         except FileNotFoundError:
             if flags & os.O_CREAT:
                 return self._create(call, path, flags, permissions)
@@ -85,7 +85,7 @@ class Shortcuts:
         if name in ("", ".", ".."):
             return None
         try:
-            folder = os.open(parent, _FOLDER)
+            folder = locate(parent, os.O_DIRECTORY)
         except OSError:
             return None
         real, status = "/", None

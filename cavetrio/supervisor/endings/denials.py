@@ -28,6 +28,7 @@ from ...policy.explaining import hints
 from ...policy.explaining.access import Verdict, explain_path, explain_unseen, first_unseen, is_scratch
 from ...policy.explaining.toolchain_hints import hint_for_program
 from ...policy.language.model import Origin
+from ...wire.layout import SHARED_FOLDERS
 from ...workspace import place
 from ..request import Command, FileOperation, Request, ShellLine
 from .complaints import (
@@ -80,7 +81,9 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
     if kind == "udp":
         return "network", target, "no rule can allow UDP, but for name look-ups; use TCP"
     if kind == "untraced":
-        hint = "at the landlock level this needs `ptrace`, which this host refuses; allow it, or use $TMPDIR"
+        is_private = any(is_beneath(target, folder) for folder in SHARED_FOLDERS)
+        other_way = "use $TMPDIR" if is_private else "take the executable bit off the hidden files"
+        hint = f"at the landlock level this needs `ptrace`, which this host refuses; allow it, or {other_way}"
         return "exec", target, hint
     if kind == "connect":
         hint = "no rule can allow a host's socket file; serve it on a port, and list that in network.allow"
