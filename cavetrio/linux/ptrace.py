@@ -100,10 +100,11 @@ def _run_changed(registers: _Registers, changes: dict[int, Argument]) -> os.wait
         registers.set_arguments(changed)
         syscall("ptrace", _SYSCALL, thread)
         stop = _next_stop()
-        os.pwrite(memory, saved, start)  # after an exec too, as a `vfork` parent lives on in that memory
-    if stop and stop.si_status == _AT_SYSCALL:
-        restored = {index: original[index] for index in changed if _ARGUMENTS[index] != _RESULT}
-        _Registers(thread).set_arguments(restored)
+        # Not after an exec: a `vfork` parent is using that memory again by then.
+        if stop and stop.si_status == _AT_SYSCALL:
+            write_memory(memory, start, saved)
+            restored = {index: original[index] for index in changed if _ARGUMENTS[index] != _RESULT}
+            _Registers(thread).set_arguments(restored)
     return stop
 
 

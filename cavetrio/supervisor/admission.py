@@ -65,7 +65,7 @@ class Admission:
         workspace: Workspace | None = None,
     ) -> Command:
         plan = self._commands
-        argv = checks.check_command(command, plan)
+        argv, is_in_session = checks.check_command(command, plan), workspace is not None
         workspace = _workspace(arguments, plan, workspace)
         return self._make(
             Command,
@@ -75,7 +75,7 @@ class Admission:
             workspace,
             sum(map(len, argv)),
             argv=argv,
-            cwd=checks.check_cwd(cwd, workspace.host_path, plan),
+            cwd=checks.check_cwd(cwd, workspace.host_path, plan, is_in_session=is_in_session),
             stdin=(stdin is not None and checks.as_bytes(stdin, "stdin=")) or None,
         )
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ..errors import CallRefused, LimitExceeded
+from ..linux.pathnames import nearest
 from ..policy.compiling.plan import Plan
 from ..policy.explaining.access import explain_exec, explain_path, explain_workspace, is_scratch
 from ..policy.explaining.hints import is_rule, propose
@@ -241,12 +242,17 @@ def check_terminal_size(rows: object, columns: object) -> tuple[int, int]:
     return rows, columns
 
 
-def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan) -> str | None:
+def check_cwd(cwd: PathLike | None, workspace: str | None, plan: Plan, *, is_in_session: bool) -> str | None:
     if cwd is None:
         return None
     given, start = os.fsdecode(as_text(cwd, "cwd=")), workspace or layout.WORKSPACE
     path = os.path.normpath(os.path.join(start, given))
-    if not is_scratch(path) and not (verdict := explain_path(plan, "read", path, workspace)).allowed:
+    # Only a session can have made a folder in its /tmp by now.
+    is_private = nearest(path, layout.SHARED_FOLDERS) if is_in_session else path in layout.SHARED_FOLDERS
+    if (
+        not (is_private or is_scratch(path))
+        and not (verdict := explain_path(plan, "read", path, workspace)).allowed
+    ):
         message = f"cwd={given!r} is refused: {verdict.reason}"
         raise CallRefused(
             "cave_sandbox_workspace_denied", message, f"cwd= grants nothing. {_as_advice(verdict.hint)}"

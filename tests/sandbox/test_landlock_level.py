@@ -242,11 +242,14 @@ def test_no_datagram_reaches_the_host(attempt, family):
         assert select.select([server], [], [], 0)[0] == []
 
 
-def test_udp_that_is_no_look_up_is_a_denial(policy):
+@pytest.mark.parametrize("sending", ["sendto(b'x', place)", "connect(place)"])
+def test_udp_that_is_no_look_up_is_a_denial(policy, sending):
+    code = "from socket import *; server, client = socket(type=SOCK_DGRAM), socket(type=SOCK_DGRAM)\n"
+    code += "server.bind(('127.0.0.1', 0)); place = server.getsockname(); print(place[1]); client." + sending
     with cavetrio.open_sandbox_sync(policy=policy) as box:
-        code = "import socket; socket.socket(type=socket.SOCK_DGRAM).bind(('127.0.0.1', 8125))"
-        (denial,) = box.run(["python", "-c", code]).denials
-    assert (denial.target, "UDP" in denial.hint) == ("127.0.0.1:8125", True)
+        done = box.run(["python", "-c", code])
+    (denial,) = done.denials
+    assert (denial.target, "UDP" in denial.hint) == (f"127.0.0.1:{int(done.stdout)}", True)
 
 
 def test_only_what_can_be_read_can_be_watched(attempt, top):

@@ -48,6 +48,10 @@ LINES = {
     "mkdir -p /var/tmp/NAME/b; cd /var/tmp/NAME/b; /bin/pwd; cd ../..; ls": "/var/tmp/NAME/b NAME",
     "mkdir /tmp/NAME; >/tmp/a; cp /tmp/a /tmp/NAME; mv /tmp/NAME /tmp/b; find /tmp/b": "/tmp/b /tmp/b/a",
     "echo a >/tmp/a; ln -s /tmp/a /tmp/NAME; cd /tmp; cat NAME; readlink /tmp/NAME": "a /tmp/a",
+    "cd /tmp; ln -s /tmp/a NAME; readlink NAME; find . -type l -printf %l": "/tmp/a /tmp/a",
+    "echo a >/tmp/a; ln -sr /tmp/a NAME; cat NAME; rm NAME; cd /tmp; ln -sr /bin/echo e; ./e b": "a b",
+    "echo a >NAME; W=$PWD; cd /tmp; cat $(realpath --relative-to=. $W/NAME); rm $W/NAME": "a",
+    "ls /proc | grep -x '[0-9]*' | while read n; do ! test -e /proc/$n || : </proc/$n/stat; done": "",
     "cp /bin/readlink /tmp/NAME; /tmp/NAME /proc/self/exe; PATH=/tmp:$PATH; NAME -f /tmp/.": "/tmp/NAME /tmp",
     "cp /bin/sh /tmp/sh; printf '#!/tmp/sh -e\\necho $0 $- $1' >/tmp/NAME; chmod +x /tmp/NAME; /tmp/NAME x": (
         "/tmp/NAME e x"
@@ -81,6 +85,13 @@ def test_calls_that_pick_one_name_in_tmp_do_not_meet(box, marker):
     assert [box.run(["test", "-e", f"/tmp/{marker}"]).exit_code for _ in range(4)] == [1] * 4
 
 
+def test_a_command_can_start_in_tmp(box):
+    assert box.run(["pwd"], cwd="/tmp").stdout == b"/tmp\n"
+    with box.session() as session:
+        session.shell("mkdir /tmp/app; cp /bin/pwd /tmp/pwd")
+        assert {session.run(["/tmp/pwd"], cwd="/tmp/app").stdout for _ in range(20)} == {b"/tmp/app\n"}
+
+
 def test_a_program_in_tmp_starts_under_signals_and_leaves_its_parents_memory_alone(run):
     code = """
         import os, shutil, signal, subprocess
@@ -94,6 +105,8 @@ def test_a_program_in_tmp_starts_under_signals_and_leaves_its_parents_memory_alo
             assert os.getcwd() == "/tmp"
             os.chdir("/")
         signal.setitimer(signal.ITIMER_REAL, 0)
+        for _ in range(100):  # unlike `subprocess`, this frees the child's stack as soon as it has started
+            assert os.waitpid(os.posix_spawn("/tmp/echo", ["echo", "-n"], {}), 0)[1] == 0
         print("done")
     """
     assert run("python", "-c", code) == "done"

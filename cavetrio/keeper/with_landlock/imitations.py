@@ -141,9 +141,10 @@ class Imitations:
         return server
 
     def bind(self, call: Notification, imitation: Imitation) -> None:
-        if not imitation.is_netlink and (address := connector.Address(call)).port:
-            self._broker.report(call, "udp", str(address))
-            raise OSError(errno.EADDRNOTAVAIL, "nothing could reach it")
+        """Take any port, as some resolvers choose their own. A denial waits until something is sent there."""
+        if not imitation.is_netlink and (port := connector.Address(call).port):
+            imitation.port = port
+            imitation.address = imitation.address[:2] + port.to_bytes(2) + imitation.address[4:]
         call.answer()
 
     def check_destination(self, call: Notification, imitation: Imitation, index: int) -> None:
@@ -152,7 +153,8 @@ class Imitations:
             return
         address = connector.Address(call, index)
         if (address.host, address.port) != _NAME_SERVER or self._broker.proxy_link is None:
-            if index > 1:  # the C library connects to any address, only to see if it has a route there
+            # The C library connects to any address, only to see if it has a route there.
+            if index > 1 or any(each.port == address.port for each in list(self.by_name.values())):
                 self._broker.report(call, "udp", str(address))
             raise OSError(errno.ENETUNREACH, "only the name server answers")
 

@@ -92,7 +92,8 @@ class _Landlock:
         open_own_descriptors()
         self.shortcuts: dict[str, Callable[[Notification], bool]] = {
             name: functools.partial(_let_look_up_go_on, path_index)
-            for name, (_, _, path_index, _) in LOOKUP_CALLS.items()
+            for name, (question, _, path_index, _) in LOOKUP_CALLS.items()
+            if question != "readlink"
         }
         self.shortcuts["openat"] = self._open_to_read
         write_base_root(blueprint, base + "/root")

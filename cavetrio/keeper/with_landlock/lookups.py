@@ -10,8 +10,8 @@ import errno
 import os
 import stat
 
-from ...linux import processes
 from ...linux.libc import syscall
+from ...linux.pathnames import read_link
 from ...linux.processes import Descriptor
 from ...linux.remote_memory import read_string
 from .. import arguments
@@ -44,7 +44,7 @@ _STATX_SIZE, _STATFS_SIZE = 256, 120
 _LEADS_AWAY = tuple(
     start + name
     for start in (b"", b"./")
-    for name in (b"..", b"tmp", b"var/tmp", b"dev/shm", b"etc/", b"sys/")
+    for name in (b"..", b"tmp", b"var/tmp", b"dev/shm", b"etc/", b"sys/", b".cavetrio-")
 )
 
 
@@ -60,11 +60,19 @@ def is_close_by(call: Notification, path_index: int) -> bool:
 def look_up(places: Places, tracer: Tracer, call: Notification, name: str) -> None:
     question, folder_index, path_index, flags_index = LOOKUP_CALLS[name]
     written = arguments.read_text(call, path_index)
-    if not written or places.is_ordinary(written):
+    if not written or (question != "readlink" and places.is_ordinary(written)):
         return call.proceed()
     path = places.absolute(call, folder_index, written)
-    if question == "readlink" and _show_own_link(places, call, path, path_index):
+    if _is_anothers_process(places, path):
+        return call.answer(errno.ENOENT)
+    if (
+        question == "readlink"
+        and not places.redirects.moved(path)
+        and _show_link(places, call, path, path_index)
+    ):
         return None
+    if places.is_ordinary(path) and not places.starts_in_a_copy(call):
+        return call.proceed()
     if (actual := places.elsewhere(path, folders=False)) is None:
         if written[0] == "/" and not places.is_in_view(path):
             return call.answer(errno.ENOENT)
@@ -112,19 +120,19 @@ def _give_link(call: Notification, target: str, path_index: int) -> None:
     call.answer(value=len(text))
 
 
-def _show_own_link(places: Places, call: Notification, path: str, path_index: int) -> bool:
-    """Answer for a link in the caller's own /proc folder, if it leads to a private folder."""
-    if not path.startswith("/proc/"):
-        return False
-    process, _, rest = path.removeprefix("/proc/").partition("/")
-    if rest not in ("exe", "cwd") and not rest.removeprefix("fd/").isdigit():
-        return False
-    if process not in ("self", "thread-self", str(processes.status_field(call.thread, b"Tgid"))):
-        return False
-    real = os.readlink(f"/proc/{call.thread}/{rest}")
+def _show_link(places: Places, call: Notification, path: str, path_index: int) -> bool:
+    """Answer for a link that leads to a private folder, with the path that the caller knows."""
+    for own in ("/proc/self/", "/proc/thread-self/"):
+        path = path.replace(own, f"/proc/{call.thread}/", 1) if path.startswith(own) else path
+    real = read_link(path) or ""
     if (shown := places.redirects.shown(real)) != real:
         _give_link(call, shown, path_index)
     return shown != real
+
+
+def _is_anothers_process(places: Places, path: str) -> bool:
+    number = path.removeprefix("/proc/").partition("/")[0]
+    return number.isdigit() and int(number) not in places.backend.tree
 
 
 def name_working_folder(places: Places, call: Notification) -> None:

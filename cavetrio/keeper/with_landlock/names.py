@@ -118,16 +118,18 @@ def rename_within(call: Notification, source: int, old: str, target: int, new: s
 
 
 def _target_of(places: Places, call: Notification) -> str:
-    """What a new symlink is to hold. The kernel follows it, so one into a private folder needs the real path.
+    """What a new symlink is to hold. The kernel follows it, so one into or out of /tmp needs a real path.
 
     A link in the host's folders that would dangle is kept as it is, as when an archive is unpacked.
     """
-    written = arguments.read_text(call, 2)
-    if not written.startswith("/") or (moved := places.redirects.moved(written)) is None:
-        return written
-    link = places.path_in(call, 0, 1)
-    is_temporary = (places.redirects.moved(link) or link).startswith(places.backend.folder)
-    return moved if is_temporary or os.path.lexists(moved) else written
+    written, redirects = arguments.read_text(call, 2), places.redirects
+    folder = os.path.dirname(places.resolve(places.path_in(call, 0, 1), follow=False))
+    if written.startswith("/"):
+        moved = redirects.moved(written)
+    else:
+        moved = redirects.across(redirects.shown(folder), written)
+    is_temporary = folder.startswith(places.backend.folder)
+    return moved if moved and (is_temporary or os.path.lexists(moved)) else written
 
 
 def make_or_remove(places: Places, call: Notification, twin: str, folder: int, name: str, last: int) -> None:

@@ -129,8 +129,10 @@ class Places:
             return arguments.absolute(call, folder_index, written)
         start = arguments.start_of(call, folder_index)
         shown = self.redirects.shown(start)
-        if shown != start and (".." in written or self.redirects.is_in_a_copy(start)):
+        if shown != start and self.redirects.is_in_a_copy(start):
             start = shown
+        elif shown != start and (".." in written or self.redirects.across(shown, written)):
+            start = shown + "/."  # so that it is seen to start in the private folder
         return f"{start.rstrip('/')}/{written}"
 
     def path_in(self, call: Notification, folder_index: int | None, path_index: int) -> str:

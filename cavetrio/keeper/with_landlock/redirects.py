@@ -76,6 +76,13 @@ class Redirects:
             return self._private[reached] + path[len(reached) :]
         return path if entered else None
 
+    def across(self, folder: str, relative: str) -> str | None:
+        """Where a relative path leads, if it enters or leaves a private folder on the way from `folder`."""
+        plain = os.path.normpath(f"{folder}/{relative}")
+        if self._private_place(folder) == self._private_place(plain):
+            return None
+        return self.moved(plain) or plain
+
     def stand_in(self, plain: str, *, folders: bool) -> str | None:
         """The sandbox's own copy of a file, or of a folder above the grants."""
         root = self._files.get(plain) or (self._folders.get(plain) if folders else None)

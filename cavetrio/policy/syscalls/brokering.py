@@ -54,9 +54,9 @@ _ALWAYS = {
     **_each("fremovexattr removexattrat getxattr lgetxattr getxattrat", _fail(EOPNOTSUPP)),
     **_each("listxattr llistxattr listxattrat", _fail(EOPNOTSUPP)),
     **_each("inotify_init inotify_init1 inotify_add_watch", _keeper()),
-    # These may name a private folder or a stand-in. From a folder's descriptor, they are right as they are.
-    **_each("stat lstat statfs access readlink chdir getcwd", _keeper()),
-    **_each("newfstatat statx faccessat faccessat2 readlinkat", _keeper(_is(0, _AT_FDCWD))),
+    # These may name a private folder or a stand-in. From a folder's descriptor, most are right as they are.
+    **_each("stat lstat statfs access readlink readlinkat chdir getcwd", _keeper()),
+    **_each("newfstatat statx faccessat faccessat2", _keeper(_is(0, _AT_FDCWD))),
     "umask": (_keeper(),),  # the keeper remembers it, for the files that it makes
     **_each("socket bind listen getsockname", _keeper()),
     # UDP and netlink sockets are imitated, so the keeper deals with their addresses.
