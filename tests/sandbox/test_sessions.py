@@ -323,6 +323,7 @@ def test_a_crash_ends_the_sessions_processes(python, marker):
 def test_a_death_between_steps_is_mended_and_told(python, marker):
     script = "until [ -e go ]; do sleep 0.01; done; while kill -9 $PPID 2>&-; do sleep 0.01; done"
     python.exec(f"import subprocess; x = 1; subprocess.Popen(['sh', '-c', {script!r}, {marker!r}])")
+    python.exec("pass")  # which waits until the state with x has been saved
     python.run(["touch", "go"])
     eventually(lambda: not running(marker))
     time.sleep(0.05)

@@ -45,7 +45,7 @@ def run(request, box, project):
 
 LINES = {
     "echo a >/tmp/NAME; test -f /tmp/NAME; cat /tmp/NAME; rm /tmp/NAME; test ! -e /tmp/NAME": "a",
-    "mkdir -p /var/tmp/NAME/b; cd /var/tmp/NAME/b; /bin/pwd; cd ../..; ls": "/var/tmp/NAME/b NAME",
+    "mkdir -p /var/tmp/NAME/b; cd /var/tmp/NAME/b; /bin/pwd; cd ../..; ls -d NAME": "/var/tmp/NAME/b NAME",
     "mkdir /tmp/NAME; >/tmp/a; cp /tmp/a /tmp/NAME; mv /tmp/NAME /tmp/b; find /tmp/b": "/tmp/b /tmp/b/a",
     "echo a >/tmp/a; ln -s /tmp/a /tmp/NAME; cd /tmp; cat NAME; readlink /tmp/NAME": "a /tmp/a",
     "cd /tmp; ln -s /tmp/a NAME; readlink NAME; find . -type l -printf %l": "/tmp/a /tmp/a",

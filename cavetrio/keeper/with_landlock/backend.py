@@ -13,7 +13,6 @@ from ...linux.sockets import Socket
 from ...wire import layout, packets
 from ..base_root import files_of_cell
 from ..level import binds_of, fingerprint
-from . import proc_files
 from .loopback import Loopback
 from .path_rules import PathRules
 from .process_tree import ProcessTree
@@ -70,8 +69,7 @@ class LandlockBackend:
             scratch=self.folder,
             base_root=self.base_root,
             own_root=own_root,
-            own_files=files_of_cell(blueprint, order.plan, self.environment.get("HOME"))
-            | proc_files.STAND_INS,
+            own_files=files_of_cell(blueprint, order.plan, self.environment.get("HOME")),
         )
         self._base_root_time = _time_of(self.base_root + "/etc")
         self.host_folders = [

@@ -17,6 +17,7 @@ from ...linux.processes import Descriptor
 from .. import arguments
 from . import proc_files
 from .places import CheckedName, Places, exactly, path_of, reopen, require
+from .redirects import PROC_STAND_INS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -198,7 +199,7 @@ class Opener:
                 return _hand_over(call, pipe, flags)
         if flags & os.O_ACCMODE:
             raise OSError(errno.EACCES, "read-only")
-        if first.isdigit() and rest and (own := f"/proc/self/{rest[-1]}") in proc_files.STAND_INS:
+        if first.isdigit() and rest and (own := f"/proc/self/{rest[-1]}") in PROC_STAND_INS:
             with exactly(places.redirects.own_copy(own)) as file:
                 return _hand_over(call, file, flags)
         if first.isdigit() and {"exe", "cwd", "root"} & set(rest):

@@ -19,13 +19,6 @@ if TYPE_CHECKING:
     from ...linux.seccomp import Notification
     from .process_tree import ProcessTree
 
-# These describe the host, so each call gets the same stand-in. With them, runtimes find the memory limit.
-STAND_INS = {
-    "/proc/self/cgroup": b"0::/\n",
-    "/proc/self/mounts": b"none / none rw 0 0\ncgroup2 /sys/fs/cgroup cgroup2 ro 0 0\n",
-    "/proc/self/mountinfo": b"1 1 0:1 / / rw - none none rw\n"
-    b"2 1 0:2 / /sys/fs/cgroup ro - cgroup2 cgroup2 ro\n",
-}
 _ABOUT_THE_HOST = ("net", "mounts", "mountinfo", "mountstats", "cgroup", "ns")
 
 

@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 
 # The folders that each call has to itself, and their names in its scratch space.
 PRIVATE_FOLDERS = {place: os.path.basename(source) for place, source in layout.SHARED_FOLDERS.items()}
+# These describe the host, so each call gets the same stand-in. With them, runtimes find the memory limit.
+PROC_STAND_INS = {
+    "/proc/self/cgroup": b"0::/\n",
+    "/proc/self/mounts": b"none / none rw 0 0\ncgroup2 /sys/fs/cgroup cgroup2 ro 0 0\n",
+    "/proc/self/mountinfo": b"1 1 0:1 / / rw - none none rw\n"
+    b"2 1 0:2 / /sys/fs/cgroup ro - cgroup2 cgroup2 ro\n",
+}
 
 
 class Redirects:
@@ -30,7 +37,7 @@ class Redirects:
         own_files: dict[str, bytes],
     ) -> None:
         """`own_files` differ from the base root's. They are written beneath `own_root` when first needed."""
-        self._own_root, self._own_files = own_root, own_files
+        self._own_root, self._own_files = own_root, own_files | PROC_STAND_INS
         self._roots = roots = path_rules.roots
         self._private = {
             place: f"{scratch}/{name}"
