@@ -32,13 +32,14 @@ _PATIENCE = 10.0
 
 
 class Address:
-    """The socket address in a call's argument, which its size follows."""
+    """The socket address of a `connect` or a `bind`, or the one at `span` in the caller's memory."""
 
-    def __init__(self, call: Notification, index: int = 1) -> None:
-        size = call.arguments[index + 1] & 0xFFFF_FFFF
+    def __init__(self, call: Notification, span: tuple[int, int] | None = None) -> None:
+        pointer, size = span or call.arguments[1:3]
+        size &= 0xFFFF_FFFF
         if not 2 <= size <= _LONGEST_ADDRESS:
             raise OSError(errno.EINVAL, "bad address size")
-        self.raw = raw = read_exactly(call.thread, call.arguments[index], size)
+        self.raw = raw = read_exactly(call.thread, pointer, size)
         self.family = struct.unpack_from("H", raw.ljust(2))[0]
         self.path = os.fsdecode(raw[2:].split(b"\0")[0]) if self.family == _socket.AF_UNIX else ""
         self.port = int.from_bytes(raw[2:4])

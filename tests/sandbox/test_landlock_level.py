@@ -234,7 +234,7 @@ def test_no_datagram_reaches_the_host(attempt, family):
             f"udp = socket.socket(socket.{family}, socket.SOCK_DGRAM)",
             f"udp.sendto(b'x', {place})",
             f"udp.connect({place})",
-            f"udp.sendmsg([b'x'], [], 0, {place})",
+            f"udp.sendmsg([b'x'], [], socket.MSG_DONTWAIT, {place})",  # which the keeper is not asked about
             f"udp.sendto(bytes(12), ({place[0]!r}, 53))",
             f"assert udp.recvfrom(512)[1][:2] == ({place[0]!r}, 53)",
         )
@@ -242,14 +242,13 @@ def test_no_datagram_reaches_the_host(attempt, family):
         assert select.select([server], [], [], 0)[0] == []
 
 
-@pytest.mark.parametrize("sending", ["sendto(b'x', place)", "connect(place)"])
-def test_udp_that_is_no_look_up_is_a_denial(policy, sending):
-    code = "from socket import *; server, client = socket(type=SOCK_DGRAM), socket(type=SOCK_DGRAM)\n"
-    code += "server.bind(('127.0.0.1', 0)); place = server.getsockname(); print(place[1]); client." + sending
-    with cavetrio.open_sandbox_sync(policy=policy) as box:
-        done = box.run(["python", "-c", code])
-    (denial,) = done.denials
-    assert (denial.target, "UDP" in denial.hint) == (f"127.0.0.1:{int(done.stdout)}", True)
+@pytest.mark.parametrize("sending", ["sendto(b'x', place)", "sendmsg([b'x'], [], 0, place)"])
+def test_a_datagram_for_anyone_else_is_a_denial(policy, sending):
+    with socket.socket(type=socket.SOCK_DGRAM) as server, cavetrio.open_sandbox_sync(policy=policy) as box:
+        server.bind(("127.0.0.1", 0))
+        code = f"from socket import *; place = {server.getsockname()}; socket(type=SOCK_DGRAM).{sending}"
+        (denial,) = box.run(["python", "-c", code]).denials
+        assert (denial.target, "UDP" in denial.hint) == ("{}:{}".format(*server.getsockname()), True)
 
 
 def test_only_what_can_be_read_can_be_watched(attempt, top):

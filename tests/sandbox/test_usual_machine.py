@@ -142,6 +142,23 @@ def test_many_threads_look_names_up_at_once(run):
     assert run("python", "-c", code) == "1"
 
 
+def test_datagrams_pass_among_a_calls_own_sockets(run):
+    code = """
+        import socket
+        server, first, second = (socket.socket(type=socket.SOCK_DGRAM) for _ in range(3))
+        server.bind(("127.0.0.1", 8125))
+        first.sendto(b"first", ("127.0.0.1", 8125))
+        second.connect(("127.0.0.1", 8125))
+        second.send(b"second")
+        for _ in range(2):
+            data, _, _, sender = server.recvmsg(100)
+            server.sendmsg([data.upper(), b"!"], [], 0, sender)
+        assert first.recvfrom(100) == (b"FIRST!", ("127.0.0.1", 8125))
+        print(second.recv(100).decode())
+    """
+    assert run("python", "-c", code) == "SECOND!"
+
+
 def test_a_server_can_have_a_socket_for_each_family(run):
     code = """
         import socket

@@ -1,7 +1,8 @@
 """Stands in for a call's UDP and netlink sockets, each with a pair of Unix sockets.
 
 A real one could send to the host, and no filter can read where `sendmsg` sends. An imitation leads only to
-the keeper, which answers name look-ups and questions about interfaces.
+the keeper, which answers name look-ups and questions about interfaces, and passes datagrams among a cell's
+own sockets.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ _PATIENCE_MS = 1000  # after which a caller waits in the kernel, where signals a
 _ROOM_PATIENCE_MS = 200
 _MESSAGE = struct.Struct("PI4xPNPNi")  # `struct msghdr`
 _LENGTH_AT, _CONTROL_LENGTH_AT = 8, 40
-_FIRST_PORT, _PORTS = 32768, 28000
+_MOST_SENDERS = _MOST_SPANS = 1024
+_FIRST_PORT, _PORTS = 61000, 4500  # past those that the host gives out
 
 
 class Imitation:
@@ -42,13 +44,29 @@ class Imitation:
     def __init__(self, family: int, port: int) -> None:
         self.ours, self.theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.ours.setblocking(False)
-        self.is_netlink, self.port = family == socket.AF_NETLINK, port
+        self.family, self.is_netlink, self.port = family, family == socket.AF_NETLINK, port
+        self.peer = 0 if self.is_netlink else _NAME_SERVER[1]  # the port that it is connected to
         self.name_server: socket.socket | None = None
+        # By content, since a datagram that is taken with `read` leaves the queue unseen.
+        self._senders: dict[int, int] = {}
+
+    def address(self, port: int) -> bytes:
+        """A port of the loopback, as this socket spells it."""
         if self.is_netlink:
-            self.address, self.peer = (struct.pack("H2xI4x", family, each) for each in (port, 0))
-        else:
-            host = ("::ffff:" if family == socket.AF_INET6 else "") + _NAME_SERVER[0]
-            self.address, self.peer = (connector.pack(host, each) for each in (port, _NAME_SERVER[1]))
+            return struct.pack("H2xI4x", self.family, port)
+        return connector.pack(("::ffff:" if self.family == socket.AF_INET6 else "") + _NAME_SERVER[0], port)
+
+    def queue(self, data: bytes, sender: int) -> None:
+        """Give it a datagram, which is lost if its queue is full."""
+        self._senders.pop(key := hash(data), None)
+        self._senders[key] = sender
+        if len(self._senders) > _MOST_SENDERS:
+            del self._senders[next(iter(self._senders))]
+        with suppress(OSError):
+            self.ours.send(data, socket.MSG_NOSIGNAL)
+
+    def sender_of(self, data: bytes) -> bytes:
+        return self.address(self._senders.get(hash(data), self.peer))
 
 
 class Imitations:
@@ -114,7 +132,7 @@ class Imitations:
         """The name server's queue is short, so a burst of look-ups waits a little, without the lock."""
         with self._lock:
             imitation = self._by_descriptor.get(descriptor)
-            if not imitation or imitation.is_netlink or descriptor != imitation.ours.fileno():
+            if not imitation or imitation.peer != _NAME_SERVER[1] or descriptor != imitation.ours.fileno():
                 return
             server = (imitation.name_server or self._reach_name_server(imitation)).fileno()
         poll_one(server, select.POLLOUT, _ROOM_PATIENCE_MS)
@@ -125,11 +143,18 @@ class Imitations:
             if events & select.EPOLLHUP or poll_one(descriptor, select.POLLRDHUP):
                 self._stop_listening(descriptor)  # the caller has shut it down
         elif descriptor != imitation.ours.fileno():
-            imitation.ours.send(data, socket.MSG_NOSIGNAL)
+            imitation.queue(data, _NAME_SERVER[1])
         elif imitation.is_netlink:
-            imitation.ours.send(answer_netlink(data, imitation.port), socket.MSG_NOSIGNAL)
+            imitation.queue(answer_netlink(data, imitation.port), 0)
+        elif receiver := self._bound_to(imitation.peer):
+            receiver.queue(data, imitation.port)
         elif imitation.name_server:
             imitation.name_server.send(data)
+
+    def _bound_to(self, port: int) -> Imitation | None:
+        """The newest, as one that has been closed is not dropped at once."""
+        newest_first = reversed(list(self.by_name.values())) if port != _NAME_SERVER[1] else ()
+        return next((each for each in newest_first if each.port == port and not each.is_netlink), None)
 
     def _reach_name_server(self, imitation: Imitation) -> socket.socket:
         server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -141,22 +166,44 @@ class Imitations:
         return server
 
     def bind(self, call: Notification, imitation: Imitation) -> None:
-        """Take any port, as some resolvers choose their own. A denial waits until something is sent there."""
-        if not imitation.is_netlink and (port := connector.Address(call).port):
-            imitation.port = port
-            imitation.address = imitation.address[:2] + port.to_bytes(2) + imitation.address[4:]
+        if not imitation.is_netlink:
+            if not (address := connector.Address(call)).is_local:
+                raise OSError(errno.EADDRNOTAVAIL, "not the call's own")
+            imitation.port = address.port or imitation.port
         call.answer()
 
-    def check_destination(self, call: Notification, imitation: Imitation, index: int) -> None:
-        """Raise unless the address in that argument is one that answers."""
-        if imitation.is_netlink:
-            return
-        address = connector.Address(call, index)
-        if (address.host, address.port) != _NAME_SERVER or self._broker.proxy_link is None:
-            # The C library connects to any address, only to see if it has a route there.
-            if index > 1 or any(each.port == address.port for each in list(self.by_name.values())):
-                self._broker.report(call, "udp", str(address))
-            raise OSError(errno.ENETUNREACH, "only the name server answers")
+    def _answers(self, address: connector.Address) -> bool:
+        if (address.host, address.port) == _NAME_SERVER:
+            return self._broker.proxy_link is not None
+        return address.is_local and self._bound_to(address.port) is not None
+
+    def connect(self, call: Notification, imitation: Imitation) -> None:
+        """Set its peer. A failure is no denial: the C library connects anywhere, to see if it has a route."""
+        if not imitation.is_netlink:
+            if not self._answers(address := connector.Address(call)):
+                raise OSError(errno.ENETUNREACH, "nothing of the call's is there")
+            imitation.peer = address.port
+
+    def send(self, call: Notification, name: str, imitation: Imitation) -> None:
+        """Answer `sendto` or `sendmsg`. If it goes on, the kernel gives the datagram to our thread."""
+        spans, (receiver, size) = [call.arguments[1:3]], call.arguments[4:6]
+        if name == "sendmsg":
+            receiver, size, spans = _read_message(call)
+        if imitation.is_netlink or not receiver:
+            return call.proceed()
+        if not self._answers(address := connector.Address(call, (receiver, size))):
+            self._broker.report(call, "udp", str(address))
+            raise OSError(errno.ENETUNREACH, "nothing of the call's is there")
+        if not (destination := self._bound_to(address.port)):
+            imitation.peer = address.port
+            return call.proceed()
+        if sum(length for _, length in spans) > _LARGEST:
+            raise OSError(errno.EMSGSIZE, "too long")
+        data = b"".join(read_exactly(call.thread, *span) for span in spans)
+        call.check_waiting()
+        with self._lock:
+            destination.queue(data, imitation.port)
+        return call.answer(value=len(data))
 
     def receive(self, call: Notification, name: str, imitation: Imitation) -> None:
         """Answer `recvfrom` or `recvmsg`, with the sender that the caller expects."""
@@ -178,14 +225,21 @@ class Imitations:
             self._broker.in_a_thread(call, wait_and_receive)
 
 
+def _read_message(call: Notification) -> tuple[int, int, list[tuple[int, ...]]]:
+    """Of a `struct msghdr`: where its address is, that one's size, and the spans of its data."""
+    header = read_exactly(call.thread, call.arguments[1], _MESSAGE.size)
+    address, size, vector, count, *_ = _MESSAGE.unpack(header)
+    spans = read_exactly(call.thread, vector, 16 * min(count, _MOST_SPANS))
+    return address, size, list(struct.iter_unpack("PN", spans))
+
+
 def _deliver(call: Notification, name: str, imitation: Imitation, flags: int) -> None:
     data = imitation.theirs.recv(_LARGEST, flags & socket.MSG_PEEK | socket.MSG_DONTWAIT)
     if name == "recvfrom":
         spans, sender, length = [call.arguments[1:3]], call.arguments[4], call.arguments[5]
     else:
         message = call.arguments[1]
-        sender, _, vector, count, *_ = _MESSAGE.unpack(read_exactly(call.thread, message, _MESSAGE.size))
-        spans = list(struct.iter_unpack("PN", read_exactly(call.thread, vector, 16 * min(count, 1024))))
+        sender, _, spans = _read_message(call)
         length = message + _LENGTH_AT
         is_cut = len(data) > sum(size for _, size in spans)
         call.write(message + _CONTROL_LENGTH_AT, struct.pack("Ni", 0, socket.MSG_TRUNC if is_cut else 0))
@@ -194,7 +248,7 @@ def _deliver(call: Notification, name: str, imitation: Imitation, flags: int) ->
         call.write(address, part := data[given : given + size])
         given += len(part)
     if sender:
-        give_address(call, sender, length, imitation.peer)
+        give_address(call, sender, length, imitation.sender_of(data))
     call.answer(value=len(data) if flags & socket.MSG_TRUNC else given)
 
 

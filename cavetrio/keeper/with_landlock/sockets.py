@@ -62,6 +62,7 @@ class Sockets:
             "getsockname": self._show_address,
             "setsockopt": self._set_option,
             "sendto": self._send,
+            "sendmsg": self._send,
             "recvfrom": self._receive,
             "recvmsg": self._receive,
         }
@@ -96,7 +97,7 @@ class Sockets:
     def _show_address(self, call: Notification, _: str) -> None:
         name = _name_of(call) if self._shown or self._imitations.by_name else ""
         imitation = self._imitations.by_name.get(name)
-        if (address := imitation.address if imitation else self._shown.get(name)) is None:
+        if (address := imitation.address(imitation.port) if imitation else self._shown.get(name)) is None:
             return call.proceed()
         give_address(call, call.arguments[1], call.arguments[2], address)
         return call.answer()
@@ -107,10 +108,10 @@ class Sockets:
             return call.answer()
         return call.proceed() if option in _HARMLESS_OPTIONS[level] else call.answer(errno.ENOPROTOOPT)
 
-    def _send(self, call: Notification, _: str) -> None:
-        if imitation := self._imitations.by_name.get(_name_of(call)):
-            self._imitations.check_destination(call, imitation, 4)
-        call.proceed()  # each socket that a call can have ignores the address
+    def _send(self, call: Notification, name: str) -> None:
+        if self._imitations.by_name and (imitation := self._imitations.by_name.get(_name_of(call))):
+            return self._imitations.send(call, name, imitation)
+        return call.proceed()  # each socket that a call can have ignores the address
 
     def _receive(self, call: Notification, name: str) -> None:
         if self._imitations.by_name and (imitation := self._imitations.by_name.get(_name_of(call))):
@@ -226,7 +227,7 @@ class Sockets:
 
     def connect(self, call: Notification) -> None:
         if imitation := self._imitations.by_name.get(_name_of(call)):
-            return self._imitations.check_destination(call, imitation, 1)
+            return self._imitations.connect(call, imitation)
         address = connector.Address(call)
         name, held = self._find(call, errno.EISCONN)
         if held.family == socket.AF_UNIX and address.path:

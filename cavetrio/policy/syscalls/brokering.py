@@ -61,6 +61,7 @@ _ALWAYS = {
     **_each("socket bind listen getsockname", _keeper()),
     # UDP and netlink sockets are imitated, so the keeper deals with their addresses.
     **_each("sendto recvfrom", _keeper(Condition(4, "!=", 0))),
+    "sendmsg": (_keeper(_is(2, 0)),),
     "recvmsg": (_keeper(_is(2, 0, mask=~_PEEK_AND_TRUNCATE)),),
     "setsockopt": (
         *(_keeper(_is(1, level)) for level in (_SOL_IP, _SOL_IPV6)),

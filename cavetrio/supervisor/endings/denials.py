@@ -79,7 +79,11 @@ def _explain_refusal(plan: Plan, kind: str, target: str) -> Denied:
     if kind == "fork":
         return "exec", "a child process", hints.exec_hint(plan, None)
     if kind == "udp":
-        return "network", target, "no rule can allow UDP, but for name look-ups; use TCP"
+        return (
+            "network",
+            target,
+            "no rule can allow UDP, but for name look-ups and a call's own sockets; use TCP",
+        )
     if kind == "untraced":
         is_private = any(is_beneath(target, folder) for folder in SHARED_FOLDERS)
         other_way = "use $TMPDIR" if is_private else "take the executable bit off the hidden files"
