@@ -165,7 +165,7 @@ class Sockets:
             self._shown[name] = address.raw[:2] + os.fsencode(address.path) + b"\0"
         else:
             asked = address.raw[2:] or b"\0" + os.urandom(3).hex()[:5].encode()  # as the kernel would choose
-            held.bind(self._own_abstract_name(asked))
+            self._take(held, self._own_abstract_name(asked))
             self._shown[name] = address.raw[:2] + asked
 
     def _own_abstract_name(self, asked: bytes) -> bytes:
@@ -185,23 +185,26 @@ class Sockets:
             held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         return _MAPPED + host
 
+    def _take(self, held: socket.socket, address: bytes | tuple[str, int]) -> None:
+        """Bind to an address, which we may still be holding for a socket that the call has closed."""
+        try:
+            held.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not self._drop_closed():
+                raise
+            held.bind(address)
+
     def _bind_port(self, held: socket.socket, address: connector.Address) -> None:
         serves_both = address.host == "::" and not _is_ipv6_only(held)
         host, port = self._own_host(held, self._loopback.address), address.port
         try:
-            held.bind((host, port))
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
+            self._take(held, (host, port))
+        except OSError:
+            if serves_both or self._sole_family.get(port, held.family) == held.family:
                 raise
-            self._drop_closed()
-            try:
-                held.bind((host, port))
-            except OSError:
-                if serves_both or self._sole_family.get(port, held.family) == held.family:
-                    raise
-                # A server with a socket for each family. The first takes the clients of both.
-                held.bind((self._own_host(held, self._loopback.spare_address), port))
-                return
+            # A server with a socket for each family. The first takes the clients of both.
+            held.bind((self._own_host(held, self._loopback.spare_address), port))
+            return
         self._sole_family.pop(port := held.getsockname()[1], None)
         if not serves_both:
             self._sole_family[port] = held.family
