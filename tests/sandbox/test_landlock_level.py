@@ -217,7 +217,8 @@ def test_abstract_names_are_each_calls_own(attempt, marker):
             outcomes = attempt(
                 f"name = '\\0{name}'",
                 connect,
-                "socket.socket(socket.AF_UNIX).bind(name); own = socket.create_server(name, family=socket.AF_UNIX)",
+                "socket.socket(socket.AF_UNIX).bind(name)\n"
+                "own = socket.create_server(name, family=socket.AF_UNIX)",
                 "assert own.getsockname() == name.encode()",
                 connect,
             )
