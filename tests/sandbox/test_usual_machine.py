@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tempfile
 import textwrap
 import urllib.request
 
@@ -83,6 +84,15 @@ def test_calls_that_pick_one_name_in_tmp_do_not_meet(box, marker):
         assert first.exec(f"open('/tmp/{marker}/file').read()").value == "first\n"
         assert second.files.read(f"/tmp/{marker}/file") == b"second\n"
     assert [box.run(["test", "-e", f"/tmp/{marker}"]).exit_code for _ in range(4)] == [1] * 4
+
+
+def test_a_grant_beneath_tmp_is_the_hosts_by_a_relative_path_too():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        name = os.path.basename(folder)
+        line = f"mkdir -p {folder} {folder}/a/b; cd /tmp; test -d {name}/a; touch ./{name}/c; cd {name}; >d"
+        with cavetrio.open_sandbox_sync(policy={"filesystem": {"write": [folder]}}) as box:
+            assert box.run(["bash", "-ec", line]).exit_code == 0
+        assert sorted(os.listdir(folder)) == ["a", "c", "d"]
 
 
 def test_a_command_can_start_in_tmp(box):

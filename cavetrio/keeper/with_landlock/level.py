@@ -29,7 +29,7 @@ from ..level import fork_keeper, report_failure
 from . import process_tree
 from .backend import LandlockBackend
 from .cell_broker import LandlockBroker
-from .lookups import LOOKUP_CALLS, is_close_by
+from .lookups import LOOKUP_CALLS, NearbyLookups
 from .places import open_own_descriptors
 from .scratch import choose_base, folder_times, make_base, remove_base
 
@@ -90,8 +90,9 @@ class _Landlock:
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
         open_own_descriptors()
+        self._nearby, self._registering = NearbyLookups(), _thread.allocate_lock()
         self.shortcuts: dict[str, Callable[[Notification], bool]] = {
-            name: functools.partial(_let_look_up_go_on, path_index)
+            name: functools.partial(self._nearby.let_go_on, path_index)
             for name, (question, _, path_index, _) in LOOKUP_CALLS.items()
             if question != "readlink"
         }
@@ -109,6 +110,9 @@ class _Landlock:
         self._brokers[backend.tree.mark] = LandlockBroker(
             self._blueprint, order.plan, backend, link, proxy_link, self._admit
         )
+        with self._registering:
+            cells = [each.backend for each in list(self._brokers.values())]
+            self._nearby.note_kept_names(name for each in cells for name in each.redirects.kept_names)
         return backend
 
     def prepare_template(self) -> tuple[int, dict[str, str]]:
@@ -184,13 +188,6 @@ class _Landlock:
         with link, proxy_link, contextlib.suppress(OSError):  # the supervisor may have hung up
             if failure:
                 report_failure(link, failure)  # only now, as it means that the cell's processes are gone
-
-
-def _let_look_up_go_on(path_index: int, call: Notification) -> bool:
-    """Let most look-ups go on without finding out whose they are."""
-    if is_left := is_close_by(call, path_index):
-        call.proceed()
-    return is_left
 
 
 def _leave() -> None:

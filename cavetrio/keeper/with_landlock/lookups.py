@@ -21,6 +21,8 @@ from .places import Places, exactly, path_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from ...linux.seccomp import Notification
     from .tracing import Tracer
 
@@ -40,21 +42,27 @@ LOOKUP_CALLS: dict[str, tuple[str, int | None, int, int | None]] = {
 }
 _STAT_SIZE = 128 if os.uname().machine == "aarch64" else 144
 _STATX_SIZE, _STATFS_SIZE = 256, 120
-# How a relative path starts if it may lead to a private folder or a stand-in.
-_LEADS_AWAY = tuple(
-    start + name
-    for start in (b"", b"./")
-    for name in (b"..", b"tmp", b"var/tmp", b"dev/shm", b"etc/", b"sys/", b".cavetrio-")
-)
+# The first names of the paths that may lead to a private folder or a stand-in. An absolute one's is empty.
+_LEADING_AWAY = frozenset((b"", b"..", b"tmp", b"var", b"dev", b"etc", b"sys"))
 
 
-def is_close_by(call: Notification, path_index: int) -> bool:
-    """Whether the path stays beneath the working directory, where the kernel's answer is right."""
-    path = read_string(call.thread, call.arguments[path_index])
-    if path[:1] == b"/" or path.startswith(_LEADS_AWAY):
-        call.texts[call.arguments[path_index]] = os.fsdecode(path)
-        return False
-    return True
+class NearbyLookups:
+    """Lets the look-ups that stay beneath the working directory go on, without finding out whose they are."""
+
+    def __init__(self) -> None:
+        self._leading_away = _LEADING_AWAY
+
+    def note_kept_names(self, names: Iterable[str]) -> None:
+        """These are the host's own, in some cell's private folder."""
+        self._leading_away = _LEADING_AWAY | {os.fsencode(name) for name in names}
+
+    def let_go_on(self, path_index: int, call: Notification) -> bool:
+        path = read_string(call.thread, call.arguments[path_index])
+        if path.removeprefix(b"./").partition(b"/")[0] in self._leading_away:
+            call.texts[call.arguments[path_index]] = os.fsdecode(path)
+            return False
+        call.proceed()
+        return True
 
 
 def look_up(places: Places, tracer: Tracer, call: Notification, name: str) -> None:

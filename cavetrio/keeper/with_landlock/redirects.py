@@ -58,6 +58,7 @@ class Redirects:
         self._links = blueprint["links"]
         # A grant keeps its host path, beneath /tmp too.
         self._kept = {*roots, *above_roots, *in_base_root, *self._files, *self._links}
+        self.kept_names = {name for folder, name in map(os.path.split, self._kept) if folder in self._private}
         self._with_stand_ins = {os.path.dirname(path) for path in (*self._files, *self._folders)}
 
     @staticmethod
