@@ -23,15 +23,16 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.has_come = False
-        self.is_in_step = False
+        self._is_in_step = False
         self._owner = 0
         self._earlier_threads: set[Any] = set()
         _signal.signal(_signal.SIGINT, self._on_signal)
+        self.leave_step()
 
     def _on_signal(self, _: int, frame: Any) -> None:
         self.has_come = True
         if os.getpid() == self._owner:
-            if self.is_in_step:
+            if self._is_in_step:
                 raise KeyboardInterrupt
         elif not (frame and frame.f_globals.get("__name__") in _FRAGILE):
             raise KeyboardInterrupt
@@ -40,10 +41,15 @@ class Interrupts:
         """Get ready for the next step."""
         self.has_come, self._owner = False, os.getpid()
         self._earlier_threads = python_threads()
-        _signal.siginterrupt(_signal.SIGINT, True)  # a library, such as polars, may have had waits restart
+
+    def leave_step(self) -> None:
+        # A call of ours that waits for the keeper, such as `stat`, would otherwise fail with EINTR.
+        _signal.siginterrupt(_signal.SIGINT, False)
+        self._is_in_step = False
 
     def enter_step(self) -> None:
-        self.is_in_step = True
+        _signal.siginterrupt(_signal.SIGINT, True)
+        self._is_in_step = True
         if self.has_come:
             raise KeyboardInterrupt
 

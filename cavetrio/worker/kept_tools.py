@@ -52,9 +52,9 @@ class KeptTools:
         try:
             self._interrupts.enter_step()
             reply = self._call(request["tool"], request["params"], self._run_on_the_loop)
-            self._interrupts.is_in_step = False
+            self._interrupts.leave_step()
         except KeyboardInterrupt as error:  # before the tool ran, or while its result was encoded
-            self._interrupts.is_in_step = False
+            self._interrupts.leave_step()
             reply = codec.encode(describe_failure("raised", error))
         shutdown.flush_output()
         if os.getpid() != self._channel.owner:

@@ -62,9 +62,9 @@ class StepRunner:
                 self._magics.autoreload.before_step()
             reply = self._run(source, f"<step {self._count}>", self._names, self._displays.take, room)
             self._installs.refresh()  # if the step has outdated a module, its own stderr says so
-            self._interrupts.is_in_step = False
+            self._interrupts.leave_step()
         except KeyboardInterrupt as error:  # before the code ran, or while its outcome was described
-            self._interrupts.is_in_step = False
+            self._interrupts.leave_step()
             reply = _fit(describe_failure("raised", error), None, [], room)
         return reply
 
