@@ -122,6 +122,19 @@ def test_a_program_in_tmp_starts_under_signals_and_leaves_its_parents_memory_alo
     assert run("python", "-c", code) == "done"
 
 
+def test_a_job_that_ends_does_not_fail_a_shells_test_of_a_file(run):
+    line = """
+        for job in $(seq 150); do
+            /bin/true &
+            for test in 1 2 3 4 5 6 7 8 9; do for again in 1 2 3 4 5 6 7 8 9; do
+                [ -e /usr/bin/env ] || echo missing
+            done; done
+        done
+        wait; echo done
+    """
+    assert run("sh", "-c", line) == "done"
+
+
 def test_proc_can_be_entered_by_descriptor(run):
     code = """
         import os

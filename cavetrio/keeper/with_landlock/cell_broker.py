@@ -17,6 +17,7 @@ from .opening import OPEN_CALLS, Opener
 from .places import Places
 from .programs import start_program
 from .shortcuts import Shortcuts
+from .signals import set_child_handler
 from .sockets import Sockets
 from .tracing import Tracer
 from .watches import Watches
@@ -76,6 +77,7 @@ class LandlockBroker(CellBroker):
             "inotify_add_watch": self._watches.add,
             "ioctl": self._control,
             "mq_notify": self._join,
+            "rt_sigaction": set_child_handler,
             "umask": self._set_umask,
         }
         backend.on_renewal = self._forget

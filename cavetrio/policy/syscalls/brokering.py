@@ -18,6 +18,7 @@ _F_SETOWN, _F_SETOWN_EX = 8, 15
 _PR_SET_DUMPABLE = 4
 _SOL_IP, _SOL_SOCKET, _SOL_TCP, _SOL_IPV6 = 0, 1, 6, 41
 _SO_BINDTODEVICE, _SO_BINDTOIFINDEX, _TCP_FASTOPEN_CONNECT = 25, 62, 30
+_SIGCHLD = 17
 _PEEK_AND_TRUNCATE = 0x22
 _PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
 
@@ -57,6 +58,7 @@ _ALWAYS = {
     # These may name a private folder or a stand-in. From a folder's descriptor, most are right as they are.
     **_each("stat lstat statfs access readlink readlinkat chdir getcwd", _keeper()),
     **_each("newfstatat statx faccessat faccessat2", _keeper(_is(0, _AT_FDCWD))),
+    "rt_sigaction": (_keeper(_is(0, _SIGCHLD), Condition(1, "!=", 0)),),  # a shell's must restart these calls
     "umask": (_keeper(),),  # the keeper remembers it, for the files that it makes
     **_each("socket bind listen getsockname", _keeper()),
     # UDP and netlink sockets are imitated, so the keeper deals with their addresses.
