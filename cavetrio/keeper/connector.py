@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _LONGEST_ADDRESS = 128
 _MAPPED_IPV4 = bytes(10) + b"\xff\xff"
+MAPPED = "::ffff:"  # before an IPv4 address, as an IPv6 socket spells it
 _STAND_INS = ("198.18.", "198.19.")
 _PATIENCE = 10.0
 
@@ -93,7 +94,7 @@ def _pair_with(client: _socket.socket, ipv6_host: str) -> Socket:
     """Connect a TCP socket over this thread's loopback, and return the other end. Nobody else can have it."""
     host = ipv6_host if client.family == _socket.AF_INET6 else "127.0.0.1"
     with Socket(client.family) as listener:
-        if host.startswith("::ffff:"):
+        if host.startswith(MAPPED):
             listener.setsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY, 0)
         listener.bind((host, 0))
         listener.listen()

@@ -14,3 +14,10 @@ def box(request):
 def session(box):
     with box.session() as session:
         yield session
+
+
+@pytest.fixture
+def python(box):
+    """A session of the module's own `box`."""
+    with box.session() as session:
+        yield session

@@ -39,12 +39,6 @@ def box():
         yield box
 
 
-@pytest.fixture
-def python(box):
-    with box.session() as session:
-        yield session
-
-
 @pytest.mark.host_only
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(PYTHON + MAGICS), st.booleans())))

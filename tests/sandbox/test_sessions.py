@@ -25,12 +25,6 @@ def box():
         yield box
 
 
-@pytest.fixture
-def python(box):
-    with box.session() as session:
-        yield session
-
-
 @pytest.mark.host_only
 def test_the_pages_examples_run(tmp_path):
     run_examples("sessions.md", tmp_path)

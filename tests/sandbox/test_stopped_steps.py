@@ -38,12 +38,6 @@ def box():
         yield box
 
 
-@pytest.fixture
-def python(box):
-    with box.session() as session:
-        yield session
-
-
 def kill(python, code=""):
     """Run `code` in a step that is then killed, with no chance to tidy up."""
     return failure(python, f"{code}\n{CRASH}")

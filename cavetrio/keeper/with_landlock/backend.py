@@ -84,7 +84,10 @@ class LandlockBackend:
     def _make_folders(self) -> None:
         for folder in (self.folder, *self._folders):
             os.mkdir(folder, 0o700)
-        self._when_new = fingerprint([self.folder, *self._folders])
+        self._when_new = self._fingerprint()
+
+    def _fingerprint(self) -> list[object]:
+        return fingerprint([self.folder, *self._folders])
 
     def handles(self) -> list[int]:
         handles = [os.dup(self._parent), os.open(self.own_folder, os.O_PATH)]
@@ -140,9 +143,7 @@ class LandlockBackend:
             raise FileNotFoundError("something has cleaned the temporary folder")
         if self._is_guest:
             return self.path_rules.has_outgrown_rules
-        if fingerprint([self.folder, *self._folders]) == self._when_new and not any(
-            map(os.listdir, self._folders)
-        ):
+        if self._fingerprint() == self._when_new and not any(map(os.listdir, self._folders)):
             return self.path_rules.has_outgrown_rules
         remove_tree(self.folder)
         self._make_folders()

@@ -20,6 +20,7 @@ from ...linux.processes import Descriptor, poll_one
 from ...linux.remote_memory import read_exactly
 from .. import connector
 from .interfaces import answer_netlink
+from .places import path_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,7 +55,9 @@ class Imitation:
         """A port of the loopback, as this socket spells it."""
         if self.is_netlink:
             return struct.pack("H2xI4x", self.family, port)
-        return connector.pack(("::ffff:" if self.family == socket.AF_INET6 else "") + _NAME_SERVER[0], port)
+        return connector.pack(
+            (connector.MAPPED if self.family == socket.AF_INET6 else "") + _NAME_SERVER[0], port
+        )
 
     def queue(self, data: bytes, sender: int) -> None:
         """Give it a datagram, which is lost if its queue is full."""
@@ -87,7 +90,7 @@ class Imitations:
         os.set_blocking(made.theirs.fileno(), not kind & socket.SOCK_NONBLOCK)
         with self._lock:
             self._listen_to(made.ours, made)
-            self.by_name[os.readlink(f"/proc/self/fd/{made.theirs.fileno()}")] = made
+            self.by_name[path_of(made.theirs.fileno())] = made
         call.give(os.dup(made.theirs.fileno()), close_on_exec=kind & socket.SOCK_CLOEXEC)
 
     def _listen_to(self, source: socket.socket, imitation: Imitation) -> None:

@@ -1,6 +1,6 @@
 """Answers the calls that only look a path up, so that they agree with `open` on where it leads.
 
-No promise rests on this: a look-up from a folder's descriptor is not even referred to the keeper.
+No promise rests on this: a `stat` from a folder's descriptor is not even referred to the keeper.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ import stat
 
 from ...linux.libc import syscall
 from ...linux.pathnames import read_link
-from ...linux.processes import Descriptor
 from ...linux.remote_memory import read_string
 from .. import arguments
 from ..arguments import EMPTY_PATH, NO_FOLLOW
 from .path_rules import DELETED
-from .places import Places, exactly, path_of
+from .places import Places, exactly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -145,8 +144,7 @@ def _is_anothers_process(places: Places, path: str) -> bool:
 
 def name_working_folder(places: Places, call: Notification) -> None:
     """Answer `getcwd`."""
-    with Descriptor(f"/proc/{call.thread}/cwd") as folder:
-        real = path_of(folder)
+    real = arguments.start_of(call, None)
     if (shown := places.redirects.shown(real)) == real or real.endswith(DELETED):
         return call.proceed()
     if len(text := os.fsencode(shown) + b"\0") > call.arguments[1]:

@@ -57,9 +57,8 @@ class Opener:
         places, access = self._places, flags & os.O_ACCMODE
         if not flags & os.O_PATH:
             if access == os.O_ACCMODE:
-                return call.answer(
-                    errno.EACCES
-                )  # neither to read nor to write, so Landlock would check nothing
+                # Neither to read nor to write, so Landlock would check nothing.
+                return call.answer(errno.EACCES)
             if flags & os.O_TRUNC and not access:
                 return call.answer(errno.EACCES)  # before ABI 3, Landlock would see only a read
         try:

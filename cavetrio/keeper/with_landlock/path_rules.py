@@ -74,7 +74,6 @@ class PathRules:
         self._masked_names: set[str] = set()
         self._masked_folder_names: set[str] = set()
         self._holders_of_programs: set[str] = set()
-        self.hides_files = False
         self.update(view["masks"])
 
     def update(self, masks: Masks) -> None:
@@ -194,7 +193,7 @@ class PathRules:
         return self.is_granted(path) and self._shielded.isdisjoint(lineage(path))
 
     def is_fixed(self, real: str) -> bool:
-        return real in self._fixed or self._known.is_masked(real)
+        return self.is_fixed_by_name(real) or self._known.is_masked(real)
 
     def is_fixed_by_name(self, real: str) -> bool:
         return real in self._fixed

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+from functools import lru_cache
 
 from ...linux import processes
 from ...linux.paths import locate_exactly
@@ -88,11 +89,11 @@ class Places:
         self.redirects = backend.redirects
         self.landlock_can_move = landlock_can_move
         self._trusts_landlock = trusts_landlock
-        self._ordinary: dict[str, bool] = {}  # by folder, as it was spelt
+        self._is_ordinary_folder = lru_cache(_MOST_REMEMBERED)(self._look_at_folder)
         self._umask = (0, 0)  # a thread, and its mask
 
     def forget(self) -> None:
-        self._ordinary.clear()
+        self._is_ordinary_folder.cache_clear()
         self.forget_umask()
 
     def forget_umask(self) -> None:
@@ -151,13 +152,9 @@ class Places:
         The answer only chooses the way in which a call is judged.
         """
         folder, _, name = path.rpartition("/")
-        if (known := self._ordinary.get(folder)) is None:
-            if len(self._ordinary) >= _MOST_REMEMBERED:
-                self._ordinary.clear()
-            known = self._ordinary[folder] = self._is_ordinary_folder(folder)
-        return known and name != ".."
+        return self._is_ordinary_folder(folder) and name != ".."
 
-    def _is_ordinary_folder(self, folder: str) -> bool:
+    def _look_at_folder(self, folder: str) -> bool:
         plain, redirects = os.path.normpath(folder), self.redirects
         if not folder.startswith("/") or (plain + "/").startswith(_KERNELS) or redirects.has_stand_ins(plain):
             return False

@@ -12,7 +12,7 @@ import stat
 from ...linux import processes
 from ...linux.processes import Descriptor
 from ..rights import SHOWN_IN_PROC
-from .places import exactly
+from .places import exactly, path_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def find_pipe(tree: ProcessTree, pid: int, number: str) -> Descriptor:
         if pid not in tree:
             raise OSError(errno.ENOENT, "not this call's")
         file = Descriptor(os.open(number, os.O_PATH, dir_fd=folder))
-    if not os.readlink(f"/proc/self/fd/{file}").startswith("pipe:"):
+    if not path_of(file).startswith("pipe:"):
         os.close(file)
         raise OSError(errno.EACCES, "not shown")
     return file

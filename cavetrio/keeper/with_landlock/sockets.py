@@ -17,6 +17,7 @@ from .. import connector
 from ..cell_broker import Refused
 from .imitations import Imitations, give_address
 from .loopback import unused_address
+from .places import path_of
 from .socket_files import SocketFiles
 
 TYPE_CHECKING = False
@@ -32,7 +33,6 @@ _MOST_HELD = 1024
 _SETTLING_MS = 10
 _FEW_IMITATIONS, _MOST_IMITATIONS = 16, 256
 _LONGEST_NAME = 108
-_MAPPED = "::ffff:"  # before an IPv4 address, as an IPv6 socket spells it
 # By level. A source route, a multicast group or a device would put packets on the host's network.
 _HARMLESS_OPTIONS = {
     socket.SOL_IP: (1, 2, 10, 11, 24),  # TOS, TTL, MTU_DISCOVER, RECVERR, BIND_ADDRESS_NO_PORT
@@ -81,7 +81,7 @@ class Sockets:
             raise OSError(errno.ENOBUFS, "too many sockets that are not connected")
         call.check_waiting()
         made = socket.socket(family, kind & (_TYPE | socket.SOCK_NONBLOCK), protocol)
-        self._held[os.readlink(f"/proc/self/fd/{made.fileno()}")] = made
+        self._held[path_of(made.fileno())] = made
         call.give(os.dup(made.fileno()), close_on_exec=kind & socket.SOCK_CLOEXEC)
         return None
 
@@ -183,7 +183,7 @@ class Sockets:
             return host
         if _is_ipv6_only(held):
             held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        return _MAPPED + host
+        return connector.MAPPED + host
 
     def _take(self, held: socket.socket, address: bytes | tuple[str, int]) -> None:
         """Bind to an address, which we may still be holding for a socket that the call has closed."""
@@ -219,7 +219,7 @@ class Sockets:
             if not held.getsockname()[1]:
                 held.bind((self._own_host(held, self._loopback.address), 0))
             # A failed `connect` can leave it bound to any address.
-            host = held.getsockname()[0].removeprefix(_MAPPED)
+            host = held.getsockname()[0].removeprefix(connector.MAPPED)
             is_own = host in (self._loopback.address, self._loopback.spare_address)
         if not is_own:
             raise OSError(errno.EINVAL, "not bound to a place of the call's own")
